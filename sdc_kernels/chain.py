@@ -1,0 +1,154 @@
+"""The description of a chain: the data that every executor runs.
+
+A chain numbers its values. Its inputs come first, and each link adds one more:
+``activation(norm(op(sources)))``. Every value is an (N, C, H, W) tensor.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+
+class Activation(enum.IntEnum):
+    """Each name is also that of the function in ``torch.nn.functional`` that defines it."""
+
+    NONE = 0
+    RELU = 1
+    RELU6 = 2
+    SILU = 3
+    HARDSWISH = 4
+    SIGMOID = 5
+    HARDSIGMOID = 6
+
+
+@dataclass(frozen=True)
+class Conv:
+    """A square, grouped convolution. Padding "same" is TensorFlow's: any odd pixel goes last."""
+
+    channels: int
+    kernel: int = 1
+    stride: int = 1
+    padding: int | Literal["same"] = 0
+    groups: int = 1
+    bias: bool = False
+
+
+@dataclass(frozen=True)
+class Pool:
+    """``avg_pool2d`` or ``max_pool2d``, with PyTorch's defaults for their other arguments."""
+
+    kind: Literal["avg", "max"]
+    kernel: int
+    stride: int
+    padding: int = 0
+
+
+@dataclass(frozen=True)
+class Gather:
+    """``cat(sources, 1)[:, order]``. It takes no norm or activation, so it need never be stored."""
+
+    order: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Adds sources of one shape. With one source, it only carries a norm or an activation."""
+
+
+@dataclass(frozen=True)
+class Mean:
+    """The average of each map, as a 1x1 map."""
+
+
+@dataclass(frozen=True)
+class Gate:
+    """The first source times the second, which has 1x1 maps: squeeze-and-excitation's product."""
+
+
+@dataclass(frozen=True)
+class Upsample:
+    """Nearest-neighbour enlargement."""
+
+    factor: int
+
+
+Op = Conv | Pool | Gather | Sum | Mean | Gate | Upsample
+
+
+@dataclass(frozen=True)
+class Norm:
+    """BatchNorm, over the batch's own statistics or over a given mean and variance."""
+
+    batch: bool
+    eps: float = 1e-5
+    scale: bool = True
+    shift: bool = True
+
+
+Role = Literal["weight", "bias", "scale", "shift", "mean", "variance"]
+
+
+@dataclass(frozen=True)
+class Link:
+    op: Op
+    sources: tuple[int, ...]
+    norm: Norm | None = None
+    activation: Activation = Activation.NONE
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        """The tensors that this link reads, in the order in which they are passed."""
+        op, norm = self.op, self.norm
+        fixed = norm is not None and not norm.batch
+        present: dict[Role, bool] = {
+            "weight": isinstance(op, Conv),
+            "bias": isinstance(op, Conv) and op.bias,
+            "scale": norm is not None and norm.scale,
+            "shift": norm is not None and norm.shift,
+            "mean": fixed,
+            "variance": fixed,
+        }
+        return tuple(role for role, used in present.items() if used)
+
+
+class Slot(NamedTuple):
+    link: int
+    role: Role
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """Links in the order that data flows. Plans are cached per object, so build each chain once."""
+
+    inputs: int
+    links: tuple[Link, ...]
+    outputs: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        for value, link in enumerate(self.links, self.inputs):
+            count = len(link.sources)
+            if isinstance(link.op, Gather | Sum):
+                fits = count >= 1
+            else:
+                fits = count == (2 if isinstance(link.op, Gate) else 1)
+            if not fits or not all(0 <= source < value for source in link.sources):
+                raise ValueError(f"sources {link.sources} do not suit value {value}, a {link.op}")
+            if isinstance(link.op, Gather) and (link.norm or link.activation):
+                raise ValueError("a Gather takes no norm or activation; follow it with a Sum")
+        values = range(self.inputs, self.inputs + len(self.links))
+        outputs = self.outputs
+        if not outputs or len(set(outputs)) < len(outputs) or any(v not in values for v in outputs):
+            raise ValueError(f"outputs must be distinct values that links make, not {outputs}")
+
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        """What each entry of a call's flat list of tensors is."""
+        return tuple(Slot(i, role) for i, link in enumerate(self.links) for role in link.roles)
+
+    @cached_property
+    def batch_normed(self) -> tuple[int, ...]:
+        """The links that take batch statistics."""
+        return tuple(i for i, link in enumerate(self.links) if link.norm and link.norm.batch)

@@ -1,0 +1,100 @@
+"""Running a chain: the one autograd Function, and the running statistics above it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import reference
+from .backends import Executor, choose
+from .call import Call, describe_call
+from .chain import Chain, Conv
+
+
+class ChainFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, executor: Executor, call: Call, *operands: Tensor) -> tuple[Tensor, ...]:
+        outputs, statistics, saved = executor.forward(call, operands)
+        ctx.executor, ctx.call = executor, call
+        ctx.save_for_backward(statistics, saved, *operands)
+        ctx.set_materialize_grads(False)
+        needs = [call.value_needs_grad[value] for value in call.chain.outputs]
+        constant = [y for y, needed in zip(outputs, needs, strict=True) if not needed]
+        ctx.mark_non_differentiable(statistics, *constant)
+        return statistics, *outputs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        statistics, saved, *operands = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return None, None, *_differentiable_backward(ctx.call, operands, grads[1:])
+        return None, None, *ctx.executor.backward(ctx.call, operands, statistics, saved, grads[1:])
+
+
+def _differentiable_backward(
+    call: Call, operands: Sequence[Tensor], grad_outputs: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """Serves ``create_graph=True`` by running the definition again."""
+    chain = call.chain
+    links = enumerate(chain.links, chain.inputs)
+    dtype = next((call.dtypes[v] for v, link in links if isinstance(link.op, Conv)), torch.float32)
+    # Aliases keep a tensor that fills two slots from getting its whole gradient twice.
+    operands = [operand.view_as(operand) for operand in operands]
+    with torch.autocast(call.device.type, dtype, enabled=dtype.itemsize == 2):
+        outputs, _ = reference.run(chain, operands)
+    pairs = [(y, g) for y, g in zip(outputs, grad_outputs, strict=True) if g is not None]
+    wanted = [t for t, needed in zip(operands, call.needs_grad, strict=True) if needed]
+    ys, gs = [y for y, _ in pairs], [g for _, g in pairs]
+    found = iter(torch.autograd.grad(ys, wanted, gs, create_graph=True, allow_unused=True))
+    return [next(found) if needed else None for needed in call.needs_grad]
+
+
+def update_running_statistics(
+    norms: Sequence[nn.BatchNorm2d], statistics: Tensor, widths: Sequence[int], empty: bool
+) -> None:
+    """Does to each BatchNorm's buffers what its own forward would, in a few batched calls."""
+    counters, running, observed, momenta = [], [], [], []
+    parts = statistics.view(-1).split_with_sizes([*widths, *widths])
+    for index, norm in enumerate(norms):
+        if not (norm.training and norm.track_running_stats):
+            continue
+        momentum, counter = norm.momentum, norm.num_batches_tracked
+        if counter is not None and momentum is None:
+            momentum = 1 / float(counter.add_(1))
+        elif counter is not None:
+            counters.append(counter)
+        pair = (norm.running_mean, parts[index]), (norm.running_var, parts[index + len(widths)])
+        for buffer, batch in pair:
+            if buffer is not None and not empty:
+                # Through .data, since PyTorch's own update leaves the version counter alone.
+                running.append(buffer.data)
+                observed.append(batch if batch.dtype == buffer.dtype else batch.to(buffer.dtype))
+                momenta.append(momentum or 0.0)
+    if counters:
+        torch._foreach_add_(counters, 1)
+    if running:
+        torch._foreach_lerp_(running, observed, momenta)
+
+
+def run_chain(
+    chain: Chain, operands: Sequence[Tensor], norms: Sequence[nn.BatchNorm2d] = ()
+) -> Sequence[Tensor]:
+    """Runs a chain on its inputs, followed by one tensor for each of ``chain.slots``.
+
+    ``norms`` are the modules behind ``chain.batch_normed``, whose running statistics to update.
+    """
+    call = describe_call(chain, operands)
+    executor = choose(call).executor
+    if executor is None:
+        outputs, statistics = reference.run(chain, operands)
+    elif call.differentiable:
+        statistics, *outputs = ChainFunction.apply(executor, call, *operands)
+    else:
+        outputs, statistics, _ = executor.forward(call, operands)
+    if norms:
+        widths = [shape.channels for shape in call.normed_shapes]
+        update_running_statistics(norms, statistics, widths, empty=call.shapes[0].batch == 0)
+    return outputs

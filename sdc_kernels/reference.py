@@ -1,0 +1,74 @@
+"""The plain PyTorch executor. It is the definition that the other two are tested against."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .chain import Chain, Conv, Gate, Gather, Mean, Norm, Op, Pool, Role, Sum, Upsample
+from .shapes import padding_of
+
+
+def _apply_op(op: Op, sources: list[Tensor], tensors: dict[Role, Tensor]) -> Tensor:
+    x = sources[0]
+    match op:
+        case Conv():
+            padding = op.padding
+            if padding == "same":
+                x, padding = F.pad(x, (*padding_of(op, x.size(3)), *padding_of(op, x.size(2)))), 0
+            weight, bias = tensors["weight"], tensors.get("bias")
+            return F.conv2d(x, weight, bias, op.stride, padding, groups=op.groups)
+        case Pool():
+            pool = F.avg_pool2d if op.kind == "avg" else F.max_pool2d
+            return pool(x, op.kernel, op.stride, op.padding)
+        case Gather(order):
+            joined = torch.cat(sources, 1) if len(sources) > 1 or order is None else x
+            return joined if order is None else joined[:, list(order)]
+        case Sum():
+            return functools.reduce(torch.add, sources) if len(sources) > 1 else x.clone()
+        case Mean():
+            return x.mean((2, 3), keepdim=True)
+        case Gate():
+            return x * sources[1]
+        case Upsample(factor):
+            return F.interpolate(x, scale_factor=factor)
+
+
+def _apply_norm(
+    norm: Norm, x: Tensor, tensors: dict[Role, Tensor], statistics: list[Tensor]
+) -> Tensor:
+    scale, shift = tensors.get("scale"), tensors.get("shift")
+    if not norm.batch:
+        return F.batch_norm(x, tensors["mean"], tensors["variance"], scale, shift, eps=norm.eps)
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    scale, shift = (t if t is None else t.to(dtype) for t in (scale, shift))
+    # With momentum 1, PyTorch leaves the batch's own statistics in these two.
+    mean, variance = (torch.zeros(x.size(1), dtype=dtype, device=x.device) for _ in range(2))
+    y = F.batch_norm(x, mean, variance, scale, shift, True, 1.0, norm.eps)
+    statistics.append(torch.stack([mean, variance]))
+    return y
+
+
+def run(chain: Chain, operands: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+    """Returns the outputs, differentiable by ordinary autograd, and the batch statistics."""
+    values, tensors = list(operands[: chain.inputs]), iter(operands[chain.inputs :])
+    statistics: list[Tensor] = []
+    last_reader = {s: i for i, link in enumerate(chain.links) for s in link.sources}
+    spent = values[0].new_empty((2, 0))
+    for index, link in enumerate(chain.links):
+        own = {role: next(tensors) for role in link.roles}
+        x = _apply_op(link.op, [values[source] for source in link.sources], own)
+        if link.norm:
+            x = _apply_norm(link.norm, x, own, statistics)
+        if link.activation:
+            x = getattr(F, link.activation.name.lower())(x)
+        values.append(x)
+        for source in link.sources:
+            if last_reader[source] == index and source not in chain.outputs:
+                values[source] = spent
+    outputs = [values[value] for value in chain.outputs]
+    return outputs, torch.cat(statistics, 1) if statistics else spent

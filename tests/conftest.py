@@ -1,0 +1,61 @@
+"""Fixtures that run one test on every executor that this machine has."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import sdc_kernels as sk
+from harness import Backend
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+# Makes executors fill outputs and workspace with NaN first, so that a missed write shows.
+os.environ.setdefault("SDC_KERNELS_POISON", "1")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+INSTRUCTION_SETS = ["avx512", "avx2", "generic"]
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def _forced(name, monkeypatch):
+    if name == "triton":
+        if importlib.util.find_spec("triton") is None:
+            pytest.skip("Triton is not installed")
+        backend = Backend("triton", "cuda" if torch.cuda.is_available() else "cpu")
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    else:
+        from sdc_kernels.cpu import isa
+
+        if name not in isa.supported():
+            pytest.skip(f"this CPU has no {name}")
+        monkeypatch.setenv("SDC_KERNELS_ISA", name)
+        backend = Backend("cpu", "cpu")
+    with sk.use_backend(backend.name):
+        yield backend
+
+
+@pytest.fixture(params=[*INSTRUCTION_SETS, "triton"])
+def backend(request, monkeypatch):
+    """Forces each instruction set, then Triton."""
+    yield from _forced(request.param, monkeypatch)
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def cpu_backend(request, monkeypatch):
+    """Forces each instruction set."""
+    yield from _forced(request.param, monkeypatch)
