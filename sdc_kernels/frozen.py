@@ -1,0 +1,42 @@
+"""A chain with its own copy of the weights, for inference."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .chain import Chain, Conv, Role
+from .function import run_chain
+
+
+def _fold_norm(tensors: dict[Role, Tensor], eps: float) -> list[Tensor]:
+    """The weight and bias of one conv that equals a conv and its fixed norm."""
+    exact = {role: tensor.double() for role, tensor in tensors.items()}
+    scale = exact.get("scale", 1.0) * torch.rsqrt(exact["variance"] + eps)
+    bias = (exact.get("bias", 0.0) - exact["mean"]) * scale + exact.get("shift", 0.0)
+    weight = exact["weight"] * scale.view(-1, 1, 1, 1)
+    return [tensor.to(tensors["weight"].dtype).contiguous() for tensor in (weight, bias)]
+
+
+class FrozenChain:
+    """Copies one tensor for each of ``chain.slots``, folding fixed norms into their convs."""
+
+    def __init__(self, chain: Chain, tensors: Sequence[Tensor]) -> None:
+        links, given = [], iter(tensors)
+        self.tensors: list[Tensor] = []
+        for link in chain.links:
+            own = {role: next(given).detach() for role in link.roles}
+            if isinstance(link.op, Conv) and link.norm and not link.norm.batch:
+                self.tensors += _fold_norm(own, link.norm.eps)
+                op = dataclasses.replace(link.op, bias=True)
+                link = dataclasses.replace(link, op=op, norm=None)
+            else:
+                self.tensors += [tensor.contiguous().clone() for tensor in own.values()]
+            links.append(link)
+        self.chain = Chain(chain.inputs, tuple(links), chain.outputs)
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        return run_chain(self.chain, [*inputs, *self.tensors])
