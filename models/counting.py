@@ -1,0 +1,34 @@
+"""Weights and multiply-accumulates, counted as the papers count them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+
+def count_weights(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def count_macs(model: nn.Module, input_shape: Sequence[int]) -> int:
+    """For one (C, H, W) image: convs, linear layers, and each term of a windowed average pool."""
+    total = 0
+
+    def count(module: nn.Module, _inputs: object, output: Tensor) -> None:
+        nonlocal total
+        if isinstance(module, nn.Conv2d | nn.Linear):
+            total += output.numel() * module.weight[0].numel()
+        elif isinstance(module, nn.AvgPool2d):
+            window = module.kernel_size
+            height, width = (window, window) if isinstance(window, int) else window
+            total += output.numel() * height * width
+
+    plain = copy.deepcopy(model).to("cpu", torch.float32).eval()
+    for module in plain.modules():
+        module.register_forward_hook(count)
+    with torch.no_grad():
+        plain(torch.zeros(1, *input_shape))
+    return total

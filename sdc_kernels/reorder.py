@@ -1,0 +1,86 @@
+"""Channel permutations: the module that applies one, and the orders that SdcNet uses."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.fx
+from torch import Tensor, nn
+
+from .call import is_channels_last
+from .shapes import check_groups, check_order
+
+COLOURS = 3
+
+
+def shuffle_order(channels: int, groups: int) -> tuple[int, ...]:
+    """ShuffleNet's channel shuffle: one channel from each group in turn."""
+    check_groups(groups, channels, channels)
+    width = channels // groups
+    return tuple(group * width + i for i in range(width) for group in range(groups))
+
+
+def colour_triples(channels: int) -> list[tuple[int, ...]]:
+    """Specific colour reordering, for channels that are a third red, then green, then blue.
+
+    The first half of each colour makes triples of that colour alone. The other halves make triples
+    that hold one channel of each colour.
+    """
+    if channels < 1 or channels % (COLOURS * 6):
+        raise ValueError(f"reorder 'scr' needs a multiple of 18 channels, not {channels}")
+    width = channels // COLOURS
+    starts = range(0, channels, width)
+    pure = [tuple(range(s + i, s + i + 3)) for s in starts for i in range(0, width // 2, 3)]
+    return pure + [tuple(s + i for s in starts) for i in range(width // 2, width)]
+
+
+@torch.fx.wrap
+def _permute_channels(x: Tensor, index: Tensor, shuffle_groups: int | None) -> Tensor:
+    """One copy, made in the order that ``x`` lies in memory so that the result keeps its layout."""
+    if x.dim() != 4 or x.size(1) != index.size(0):
+        raise ValueError(f"input must be (N, {index.size(0)}, H, W), not {tuple(x.shape)}")
+    axis = 3 if is_channels_last(x) else 1
+    x = x.movedim(1, axis)
+    if shuffle_groups:
+        x = x.unflatten(axis, (shuffle_groups, x.size(axis) // shuffle_groups))
+        x = x.transpose(axis, axis + 1).flatten(axis, axis + 1)
+    else:
+        x = x.gather(axis, index.view(-1, *[1] * (3 - axis)).expand_as(x))
+    return x.movedim(axis, 1)
+
+
+class Reorder(nn.Module):
+    """``x[:, order]`` for a permutation. With ``saved``, the state dict carries the permutation."""
+
+    index: Tensor
+
+    def __init__(self, order: Iterable[int], saved: bool = True) -> None:
+        super().__init__()
+        self.saved = saved
+        self._set_order(order)
+        self.register_buffer("index", torch.tensor(self.order), persistent=saved)
+
+    def _set_order(self, order: Iterable[int]) -> None:
+        indices = tuple(map(operator.index, order))
+        channels = len(indices)
+        check_order(indices, channels)
+        self.order: tuple[int, ...] = indices
+        divisors = (groups for groups in range(2, channels) if channels % groups == 0)
+        shuffles = (groups for groups in divisors if shuffle_order(channels, groups) == indices)
+        self.shuffle_groups = next(shuffles, None)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        index = state.get(f"{prefix}index")
+        if self.saved and index is not None and index.shape == self.index.shape:
+            self._set_order(index.tolist())
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _permute_channels(x, self.index, self.shuffle_groups)
+
+    def extra_repr(self) -> str:
+        shuffle = f", shuffle of {self.shuffle_groups} groups" if self.shuffle_groups else ""
+        return f"{len(self.order)} channels{shuffle}"
