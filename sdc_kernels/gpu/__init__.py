@@ -1,0 +1,1 @@
+"""The Triton executor. Nothing imports it until a chain asks for it."""

@@ -1,0 +1,179 @@
+"""Plans the backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..chain import Conv, Gate, Op
+from . import tiling
+from .channelwise import gate_backward
+from .depthwise import depthwise_backward
+from .gradients import GradientPlanner
+from .grouped import grouped_backward
+from .launch import Buffer
+from .planner import Setting, any_channels_last, has_wide_loads, is_depthwise
+from .program import Program
+from .records import Gradient, WeightTotals
+
+_WEIGHT_PROGRAMS = 512
+"""Fewer than usual, since each one writes a whole tile of the weight's gradient."""
+
+
+class Backward(NamedTuple):
+    program: Program
+    """Takes the operands, statistics, saved bytes and the output gradients that there are."""
+    operands: list[int]
+    """Whose gradient each of its results is."""
+    unreached: list[int]
+    """The operands whose gradient is wanted and is zero."""
+
+
+class _BackwardPlanner(GradientPlanner):
+    def plan(self, arriving: dict[int, bool]) -> Backward:
+        needs = self.call.value_needs_grad
+        for slot, (value, channels_last) in enumerate(arriving.items(), self.saved_slot + 1):
+            self._channelwise(value, None, [value], Gradient(self.maps(value, channels_last, slot)))
+        for value in reversed(range(self.chain.inputs, len(self.shapes))):
+            if value not in self.shares or not needs[value]:
+                continue
+            link, gradient = self.link(value), self.gradient(value)
+            if isinstance(link.op, Gate):
+                self._gate(value, link.op, gradient)
+            elif not isinstance(link.op, Conv):
+                self._channelwise(value, link.op, link.sources, gradient)
+            elif is_depthwise(link.op, self.shapes[link.sources[0]]):
+                self._depthwise_backward(value, link.op, gradient)
+            else:
+                self._grouped_backward(value, link.op, gradient)
+        self.add_totals()
+        for value in range(self.chain.inputs):
+            if value in self.shares:
+                self.hand_over(value)
+        wanted = {index for index, needed in enumerate(self.call.needs_grad) if needed}
+        return Backward(self.program(), self.operands, sorted(wanted - set(self.operands)))
+
+    def _channelwise(
+        self, value: int, op: Op | None, sources: Sequence[int], gradient: Gradient
+    ) -> None:
+        for source in sources:
+            for positions, (origin,), (channels,) in self.strands([source]):
+                if self.call.value_needs_grad[origin]:
+                    self.spread(gradient, positions, origin, channels, value, op)
+
+    def _gate(self, value: int, op: Gate, gradient: Gradient) -> None:
+        needs, shape = self.call.value_needs_grad, self.geometry(value)
+        strands = self.strands(self.link(value).sources)
+        for positions, (maps, gate), (channels, gate_channels) in strands:
+            if needs[maps]:
+                factor = self.value(gate), self.table(gate_channels)
+                self.spread(gradient, positions, maps, channels, value, op, factor)
+            if needs[gate]:
+                tile = tiling.channelwise(any_channels_last(gradient.maps))
+                grid = tile.grid(len(positions), shape.batch * tile.pixels)
+                self.launch(
+                    gate_backward,
+                    grid,
+                    *(gradient, self.table(positions), len(positions)),
+                    *(self.sink(gate, gate_channels, grid[1]), self.table(gate_channels)),
+                    *(self.value(maps), self.table(channels), shape),
+                    **tile.constants,
+                )
+
+    def _weight_shares(self, value: int, parts: int) -> WeightTotals | None:
+        grad = self.tensor_gradient(value, "weight")
+        if grad is None:
+            return None
+        return WeightTotals(Buffer(torch.float32, parts * grad.size), parts, grad.size, grad)
+
+    def _depthwise_backward(self, value: int, op: Conv, gradient: Gradient) -> None:
+        shape, multiplier = self.geometry(value), op.channels // op.groups
+        tile = tiling.depthwise(op.kernel, op.stride, any_channels_last(gradient.maps))
+        rows = tiling.blocks(shape.height, tile.rows * op.stride)
+        cells = shape.batch * rows * tiling.blocks(shape.width, op.stride)
+        _, parts = tile.grid(op.channels, cells)
+        totals = self._weight_shares(value, parts)
+        weight = self.tensor(value, "weight")
+        for strand in self.strands(self.link(value).sources):
+            source, channels = strand.values[0], strand.channels[0]
+            wanted, sink = self.call.value_needs_grad[source], None
+            # With a multiplier, one sweep cannot hold every copy's weight gradient in registers.
+            if wanted and multiplier > 1:
+                grid = tile.grid(len(channels), cells)
+                self.launch(
+                    depthwise_backward,
+                    grid,
+                    *(gradient, self.table(strand.positions), self.table(channels), len(channels)),
+                    *(weight, self.sink(source, channels, grid[1]), None, None, shape),
+                    MULTIPLIER=multiplier,
+                    **tile.constants,
+                )
+            elif wanted:
+                sink = self.sink(source, channels, parts)
+            if sink or totals:
+                table, source_table, count = self.depthwise_tables(strand, multiplier)
+                shares = (self.value(source), totals.shares) if totals else (None, None)
+                self.launch(
+                    depthwise_backward,
+                    (tiling.blocks(count, tile.channels), parts),
+                    *(gradient, table, source_table, count, weight, sink, *shares, shape),
+                    MULTIPLIER=1,
+                    **tile.constants,
+                )
+        if totals:
+            self.total_later(totals)
+
+    def _grouped_backward(self, value: int, op: Conv, gradient: Gradient) -> None:
+        sources, shape, taps = self.link(value).sources, self.geometry(value), op.kernel**2
+        group_in = self.shapes[sources[0]].channels // op.groups
+        group_out = op.channels // op.groups
+        strands = self.strands(sources)
+        inputs = [self.raws[s.values[0]] for s in strands if s.values[0] < self.chain.inputs]
+        wide = has_wide_loads(shape, gradient.maps, *inputs)
+
+        def weight_tiling(width: int) -> tuple[tiling.Product, int]:
+            tile = tiling.over_pixels(group_out, width * taps, wide)
+            down = tiling.blocks(group_out, tile.rows)
+            return tile, op.groups * down * tiling.blocks(width * taps, tile.columns)
+
+        tile, across = weight_tiling(group_in)
+        tiles = tiling.blocks(self.samples(value), tile.depth)
+        share_parts = tiling.parts(tiles, across, _WEIGHT_PROGRAMS * len(strands))
+        totals = self._weight_shares(value, share_parts)
+        for strand in strands:
+            source = strand.values[0]
+            piece = self.piece(strand, op.groups, group_in, self.value(source) if totals else None)
+            share_tile, share_across = weight_tiling(piece.width)
+            share_programs = share_across * share_parts if totals else 0
+            tile = tiling.over_channels(piece.width, group_out * taps, wide)
+            across = op.groups * tiling.blocks(piece.width, tile.rows)
+            sink, parts = None, 0
+            if self.call.value_needs_grad[source]:
+                parts = tiling.parts(tiling.blocks(self.samples(source), tile.columns), across)
+                sink = self.sink(source, strand.channels[0], parts)
+            if sink or totals:
+                self.launch(
+                    grouped_backward,
+                    (share_programs + across * parts, 1),
+                    *(gradient, piece, shape, (op.groups, group_in, group_out)),
+                    *(self.tensor(value, "weight"), sink, parts),
+                    *(totals and totals.shares, share_parts, share_programs),
+                    CHANNELS=tile.rows,
+                    PIXELS=tile.columns,
+                    DEPTH=tile.depth,
+                    OUTPUTS=share_tile.rows,
+                    INPUTS=share_tile.columns,
+                    SPAN=share_tile.depth,
+                    MATH=self.dot_math(value),
+                )
+        if totals:
+            self.total_later(totals)
+
+
+def plan_backward(setting: Setting, channels_last: Sequence[bool | None]) -> Backward:
+    """``channels_last`` is the layout of each output's gradient, or None where it has none."""
+    outputs = zip(setting.call.chain.outputs, channels_last, strict=True)
+    arriving = {value: layout for value, layout in outputs if layout is not None}
+    return _BackwardPlanner(setting, len(setting.dtypes) + 2 + len(arriving)).plan(arriving)

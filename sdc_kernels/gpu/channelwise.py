@@ -1,0 +1,235 @@
+"""The ops without weights: sums, gates, pools, means and upsampling, named by ``OP``.
+
+A launch covers ``count`` channels. Each operand has a table that says which of its own those are.
+"""
+
+# Triton joins tuples with +, and cannot unpack one into another.
+# ruff: noqa: RUF005
+
+import triton
+import triton.language as tl
+
+from . import stages
+from .indexing import (
+    address,
+    channel_block,
+    input_pixel,
+    locate,
+    lookup,
+    output_pixel,
+    store,
+    tap_offsets,
+    tile_count,
+)
+from .records import Geometry, Gradient, Maps, Result, Sink, Value
+
+
+@triton.jit
+def _pool(
+    source: Value, factors: tl.tuple, at: tl.tuple, shape: Geometry, OP: tl.constexpr
+) -> tl.tuple:
+    """The pooled tile, and for a maximum the tap that gave it: the first, as in PyTorch."""
+    channel, image, pixel, _, mask = at
+    z = tl.full(mask.shape, 0.0, tl.float32)
+    winner = tl.full(mask.shape, -1, tl.int32)
+    for tap in range(shape.kernel * shape.kernel):
+        read_pixel, inside = input_pixel(shape, pixel, tap, mask)
+        x = stages.read(source, factors, (channel, image, read_pixel, shape.area, inside))
+        if OP == "max":
+            better = inside & ((x > z) | (x != x) | (winner < 0))
+            z = tl.where(better, x, z)
+            winner = tl.where(better, tap, winner)
+        else:
+            z += x * (1 / (shape.kernel * shape.kernel))
+    return z, winner
+
+
+@triton.jit
+def channelwise_forward(
+    sources: tl.tuple,
+    source_tables: tl.tuple,
+    table: tl.tensor,
+    count: tl.tensor,
+    result: Result,
+    winners: Maps,
+    shape: Geometry,
+    OP: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PIXELS: tl.constexpr,
+) -> None:
+    index, live = channel_block(count, CHANNELS)
+    channel = lookup(table, index, live)
+    result_factors = stages.affine(result.value.norm, channel, live)
+    channels: tl.tuple = ()
+    factors: tl.tuple = ()
+    for i in tl.static_range(len(sources)):
+        channels += (lookup(source_tables[i], index, live),)
+        factors += (stages.affine(sources[i].norm, channels[i], live),)
+    moments = stages.no_moments(CHANNELS, PIXELS)
+    tiles = tile_count(shape.batch * shape.out_area, PIXELS)
+    for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
+        image, pixel, valid = locate(tile, shape.batch, shape.out_area, PIXELS)
+        mask = live & valid
+        at = channel, image, pixel, shape.out_area, mask
+        if OP == "avg" or OP == "max":
+            origin = channels[0], image, pixel, shape.area, mask
+            z, winner = _pool(sources[0], factors[0], origin, shape, OP)
+            store(winners, at, winner)
+        else:
+            if OP == "upsample":
+                y = pixel // shape.out_width // shape.stride
+                pixel = y * shape.width + pixel % shape.out_width // shape.stride
+            z = stages.read(sources[0], factors[0], (channels[0], image, pixel, shape.area, mask))
+            for j in tl.static_range(1, len(sources)):
+                if OP == "gate":
+                    z *= stages.read(sources[j], factors[j], (channels[j], image, 0, 1, mask))
+                else:
+                    term = channels[j], image, pixel, shape.area, mask
+                    z += stages.read(sources[j], factors[j], term)
+        moments = stages.write(result, result_factors, at, z, moments, tile == tl.program_id(1))
+    stages.save_moments(result, channel, live, moments)
+
+
+@triton.jit
+def _spread(
+    gradient: Gradient,
+    factors: tl.tuple,
+    at: tl.tuple,
+    winners: Maps,
+    shape: Geometry,
+    OP: tl.constexpr,
+) -> tl.tensor:
+    """What a tile of input pixels gets from the outputs that read it."""
+    channel, image, pixel, _, mask = at
+    if OP == "avg" or OP == "max" or OP == "upsample":
+        g = tl.full(mask.shape, 0.0, tl.float32)
+        for tap in range(shape.kernel * shape.kernel):
+            if OP == "upsample":
+                down, across = tap_offsets(tap, shape)
+                y = pixel // shape.width * shape.stride + down
+                x = pixel % shape.width * shape.stride + across
+                reader, inside = y * shape.out_width + x, mask
+            else:
+                reader, inside = output_pixel(shape, pixel, tap, mask)
+            if OP == "max":
+                slot = address(winners, (channel, image, reader, shape.out_area, inside))
+                inside = inside & (tl.load(slot, inside, other=-1) == tap)
+            origin = channel, image, reader, shape.out_area, inside
+            g += stages.read_gradient(gradient, factors, origin)
+        if OP == "avg":
+            g *= 1 / (shape.kernel * shape.kernel)
+    elif OP == "mean":
+        g = stages.read_gradient(gradient, factors, (channel, image, 0, 1, mask)) / shape.area
+    else:
+        g = stages.read_gradient(gradient, factors, at)
+    return g
+
+
+@triton.jit
+def channelwise_backward(
+    gradient: Gradient,
+    table: tl.tensor,
+    count: tl.tensor,
+    sink: Sink,
+    sink_table: tl.tensor,
+    gate: Value,
+    gate_table: tl.tensor,
+    winners: Maps,
+    shape: Geometry,
+    OP: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PIXELS: tl.constexpr,
+) -> None:
+    """The gradient of an op's first source. With no ``gradient``, the sink only gets its prior."""
+    index, live = channel_block(count, CHANNELS)
+    sink_channel = lookup(sink_table, index, live)
+    sink_factors = stages.sink_affine(sink, sink_channel, live)
+    if gradient is not None:
+        channel = lookup(table, index, live)
+        factors = stages.gradient_affine(gradient, channel, live)
+    if gate is not None:
+        gate_channel = lookup(gate_table, index, live)
+        gate_factors = stages.affine(gate.norm, gate_channel, live)
+    sums = stages.no_sums(CHANNELS, PIXELS)
+    tiles = tile_count(shape.batch * shape.area, PIXELS)
+    for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
+        image, pixel, valid = locate(tile, shape.batch, shape.area, PIXELS)
+        mask = live & valid
+        if gradient is None:
+            g = tl.full((CHANNELS, PIXELS), 0.0, tl.float32)
+        else:
+            origin = channel, image, pixel, shape.area, mask
+            g = _spread(gradient, factors, origin, winners, shape, OP)
+        if gate is not None:
+            g *= stages.read(gate, gate_factors, (gate_channel, image, 0, 1, mask))
+        at = sink_channel, image, pixel, shape.area, mask
+        g, sums = stages.settle(sink, sink_factors, at, g, sums)
+        store(sink.maps, at, g)
+    stages.save_sums(sink, sink_channel, live, sums, tl.program_id(1), tl.num_programs(1))
+
+
+@triton.jit
+def mean_forward(
+    source: Value,
+    source_table: tl.tensor,
+    table: tl.tensor,
+    count: tl.tensor,
+    result: Result,
+    shape: Geometry,
+    CHANNELS: tl.constexpr,
+    PIXELS: tl.constexpr,
+) -> None:
+    index, live = channel_block(count, CHANNELS)
+    channel = lookup(table, index, live)
+    source_channel = lookup(source_table, index, live)
+    factors = stages.affine(source.norm, source_channel, live)
+    result_factors = stages.affine(result.value.norm, channel, live)
+    moments = stages.no_moments(CHANNELS, 1)
+    for number in range(tl.program_id(1), shape.batch, tl.num_programs(1)):
+        image = tl.full((1, 1), number, tl.int32)
+        total = tl.full((CHANNELS, PIXELS), 0.0, tl.float32)
+        for start in range(0, shape.area, PIXELS):
+            pixel = start + tl.arange(0, PIXELS)[None, :]
+            origin = source_channel, image, pixel, shape.area, live & (pixel < shape.area)
+            total += stages.read(source, factors, origin)
+        z = tl.sum(total, 1, keep_dims=True) / shape.area
+        at = channel, image, 0, 1, live
+        moments = stages.write(result, result_factors, at, z, moments, number == tl.program_id(1))
+    stages.save_moments(result, channel, live, moments)
+
+
+@triton.jit
+def gate_backward(
+    gradient: Gradient,
+    table: tl.tensor,
+    count: tl.tensor,
+    sink: Sink,
+    sink_table: tl.tensor,
+    source: Value,
+    source_table: tl.tensor,
+    shape: Geometry,
+    CHANNELS: tl.constexpr,
+    PIXELS: tl.constexpr,
+) -> None:
+    """The gradient of a Gate's second source, given its first."""
+    index, live = channel_block(count, CHANNELS)
+    channel = lookup(table, index, live)
+    source_channel = lookup(source_table, index, live)
+    sink_channel = lookup(sink_table, index, live)
+    factors = stages.gradient_affine(gradient, channel, live)
+    source_factors = stages.affine(source.norm, source_channel, live)
+    sink_factors = stages.sink_affine(sink, sink_channel, live)
+    sums = stages.no_sums(CHANNELS, 1)
+    for number in range(tl.program_id(1), shape.batch, tl.num_programs(1)):
+        image = tl.full((1, 1), number, tl.int32)
+        total = tl.full((CHANNELS, PIXELS), 0.0, tl.float32)
+        for start in range(0, shape.area, PIXELS):
+            pixel = start + tl.arange(0, PIXELS)[None, :]
+            mask = live & (pixel < shape.area)
+            dz = stages.read_gradient(gradient, factors, (channel, image, pixel, shape.area, mask))
+            origin = source_channel, image, pixel, shape.area, mask
+            total += dz * stages.read(source, source_factors, origin)
+        at = sink_channel, image, 0, 1, live
+        g, sums = stages.settle(sink, sink_factors, at, tl.sum(total, 1, keep_dims=True), sums)
+        store(sink.maps, at, g)
+    stages.save_sums(sink, sink_channel, live, sums, tl.program_id(1), tl.num_programs(1))

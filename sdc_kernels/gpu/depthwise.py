@@ -1,0 +1,236 @@
+"""Depthwise convolution.
+
+Each lane takes a cell: ``ROWS`` outputs, one above another. Their windows overlap, so the lane
+loads and normalises each input once for all of them and keeps it in a register.
+"""
+
+# Triton joins tuples with +, and cannot unpack one into another.
+# ruff: noqa: RUF005
+
+import triton
+import triton.language as tl
+
+from . import stages
+from .indexing import channel_block, locate, lookup, store, tile_count
+from .records import Geometry, Gradient, Result, Sink, Value
+
+
+@triton.jit
+def _taps(weight: tl.tensor, channel: tl.tensor, live: tl.tensor, TAPS: tl.constexpr) -> tl.tuple:
+    taps: tl.tuple = ()
+    for tap in tl.static_range(TAPS):
+        taps += (stages.per_channel(weight + tap, channel * TAPS, live),)
+    return taps
+
+
+@triton.jit
+def _place(maps: tl.tuple, y: tl.tensor, x: tl.tensor) -> tl.tuple:
+    channel, image, mask, height, width = maps
+    mask = mask & ((y >= 0) & (y < height)) & ((x >= 0) & (x < width))
+    return channel, image, y * width + x, height * width, mask
+
+
+@triton.jit
+def depthwise_forward(
+    source: Value,
+    source_table: tl.tensor,
+    table: tl.tensor,
+    count: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    result: Result,
+    shape: Geometry,
+    CHANNELS: tl.constexpr,
+    PIXELS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Makes ``count`` output channels. A multiplier is only a source table that repeats."""
+    K: tl.constexpr = shape.kernel
+    S: tl.constexpr = shape.stride
+    index, live = channel_block(count, CHANNELS)
+    channel = lookup(table, index, live)
+    source_channel = lookup(source_table, index, live)
+    factors = stages.affine(source.norm, source_channel, live)
+    result_factors = stages.affine(result.value.norm, channel, live)
+    taps = _taps(weight, channel, live, K * K)
+    start = tl.full((CHANNELS, PIXELS), 0.0, tl.float32)
+    if bias is not None:
+        start += stages.per_channel(bias, channel, live)
+    moments = stages.no_moments(CHANNELS, PIXELS)
+    cells = tile_count(shape.out_height, ROWS) * shape.out_width
+    tiles = tile_count(shape.batch * cells, PIXELS)
+    for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
+        image, cell, valid = locate(tile, shape.batch, cells, PIXELS)
+        y = cell // shape.out_width * ROWS
+        x = cell % shape.out_width
+        inputs = source_channel, image, live & valid, shape.height, shape.width
+        outputs = channel, image, live & valid, shape.out_height, shape.out_width
+        window: tl.tuple = ()
+        for i in tl.static_range((ROWS - 1) * S + K):
+            for j in tl.static_range(K):
+                at = _place(inputs, y * S + (i - shape.top), x * S + (j - shape.left))
+                window += (stages.read(source, factors, at),)
+        for row in tl.static_range(ROWS):
+            z = start
+            for tap in tl.static_range(K * K):
+                z += taps[tap] * window[row * S * K + tap]
+            at = _place(outputs, y + row, x)
+            first = (tile == tl.program_id(1)) & (row == 0)
+            moments = stages.write(result, result_factors, at, z, moments, first)
+    stages.save_moments(result, channel, live, moments)
+
+
+# Backward, a cell is the (ROWS * stride, stride) input pixels under ROWS outputs, numbered row by
+# row. Which tap joins which of them to which output is then known at compile time.
+
+
+@triton.constexpr_function
+def _nearest(kernel: int, stride: int, padding: int) -> int:
+    """Along one axis, the first output that reads a cell, counted from the cell's own."""
+    return -((kernel - 1 - padding) // stride)
+
+
+@triton.constexpr_function
+def _reach(kernel: int, stride: int, padding: int, outputs: int) -> int:
+    """Along one axis, how many outputs read a cell."""
+    return (outputs * stride - 1 + padding) // stride + (kernel - 1 - padding) // stride + 1
+
+
+@triton.constexpr_function
+def _reader(kernel: int, stride: int, top: int, left: int, pixel: int, tap: int) -> int:
+    """Which of the window's outputs reads a cell's pixel at this tap, or -1 for none."""
+    y, off_row = divmod(pixel // stride + top - tap // kernel, stride)
+    x, off_column = divmod(pixel % stride + left - tap % kernel, stride)
+    if off_row or off_column:
+        return -1
+    row, column = y - _nearest(kernel, stride, top), x - _nearest(kernel, stride, left)
+    return row * _reach(kernel, stride, left, 1) + column
+
+
+@triton.jit
+def _gradient_window(
+    gradient: Gradient,
+    factors: tl.tuple,
+    outputs: tl.tuple,
+    y: tl.tensor,
+    x: tl.tensor,
+    shape: Geometry,
+    ROWS: tl.constexpr,
+) -> tl.tuple:
+    y += _nearest(shape.kernel, shape.stride, shape.top)
+    x += _nearest(shape.kernel, shape.stride, shape.left)
+    window: tl.tuple = ()
+    for i in tl.static_range(_reach(shape.kernel, shape.stride, shape.top, ROWS)):
+        for j in tl.static_range(_reach(shape.kernel, shape.stride, shape.left, 1)):
+            window += (stages.read_gradient(gradient, factors, _place(outputs, y + i, x + j)),)
+    return window
+
+
+@triton.jit
+def _add_to_pixels(grads: tl.tuple, window: tl.tuple, taps: tl.tuple, shape: Geometry) -> tl.tuple:
+    added: tl.tuple = ()
+    for pixel in tl.static_range(len(grads)):
+        g = grads[pixel]
+        for tap in tl.static_range(len(taps)):
+            if _reader(shape.kernel, shape.stride, shape.top, shape.left, pixel, tap) >= 0:
+                dz = window[_reader(shape.kernel, shape.stride, shape.top, shape.left, pixel, tap)]
+                g += taps[tap] * dz
+        added += (g,)
+    return added
+
+
+@triton.jit
+def _add_to_taps(totals: tl.tuple, window: tl.tuple, xs: tl.tuple, shape: Geometry) -> tl.tuple:
+    added: tl.tuple = ()
+    for tap in tl.static_range(len(totals)):
+        total = totals[tap]
+        for pixel in tl.static_range(len(xs)):
+            if _reader(shape.kernel, shape.stride, shape.top, shape.left, pixel, tap) >= 0:
+                dz = window[_reader(shape.kernel, shape.stride, shape.top, shape.left, pixel, tap)]
+                total += xs[pixel] * dz
+        added += (total,)
+    return added
+
+
+@triton.jit
+def _zeros(COUNT: tl.constexpr, CHANNELS: tl.constexpr, PIXELS: tl.constexpr) -> tl.tuple:
+    zeros: tl.tuple = ()
+    for _ in tl.static_range(COUNT):
+        zeros += (tl.full((CHANNELS, PIXELS), 0.0, tl.float32),)
+    return zeros
+
+
+@triton.jit
+def depthwise_backward(
+    gradient: Gradient,
+    table: tl.tensor,
+    source_table: tl.tensor,
+    count: tl.tensor,
+    weight: tl.tensor,
+    sink: Sink,
+    source: Value,
+    shares: tl.tensor,
+    shape: Geometry,
+    MULTIPLIER: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    PIXELS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """One sweep gives the input's gradient (``sink``) and the weight's (``shares``).
+
+    Either may be None. Each index stands for ``MULTIPLIER`` outputs, which the weight's gradient
+    needs to be 1.
+    """
+    TAPS: tl.constexpr = shape.kernel * shape.kernel
+    S: tl.constexpr = shape.stride
+    index, live = channel_block(count, CHANNELS)
+    channel = lookup(table, index, live) * MULTIPLIER
+    source_channel = lookup(source_table, index, live)
+    factors = stages.gradient_affine(gradient, channel, live)
+    if sink is not None:
+        taps = _taps(weight, channel, live, TAPS)
+        sink_factors = stages.sink_affine(sink, source_channel, live)
+        sums = stages.no_sums(CHANNELS, PIXELS)
+    if shares is not None:
+        source_factors = stages.affine(source.norm, source_channel, live)
+        totals = _zeros(TAPS, CHANNELS, PIXELS)
+    across = tile_count(shape.width, S)
+    cells = tile_count(shape.height, ROWS * S) * across
+    tiles = tile_count(shape.batch * cells, PIXELS)
+    for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
+        image, cell, valid = locate(tile, shape.batch, cells, PIXELS)
+        y = cell // across * ROWS
+        x = cell % across
+        inputs = source_channel, image, live & valid, shape.height, shape.width
+        outputs = channel, image, live & valid, shape.out_height, shape.out_width
+        places: tl.tuple = ()
+        for i in tl.static_range(ROWS * S):
+            for j in tl.static_range(S):
+                places += (_place(inputs, y * S + i, x * S + j),)
+        window = _gradient_window(gradient, factors, outputs, y, x, shape, ROWS)
+        if shares is not None:
+            xs: tl.tuple = ()
+            for pixel in tl.static_range(len(places)):
+                xs += (stages.read(source, source_factors, places[pixel]),)
+            totals = _add_to_taps(totals, window, xs, shape)
+        if sink is not None:
+            grads = _add_to_pixels(_zeros(len(places), CHANNELS, PIXELS), window, taps, shape)
+            if MULTIPLIER > 1:
+                for copy in range(1, MULTIPLIER):
+                    own = stages.gradient_affine(gradient, channel + copy, live)
+                    maps = channel + copy, image, live & valid, shape.out_height, shape.out_width
+                    more = _gradient_window(gradient, own, maps, y, x, shape, ROWS)
+                    own_taps = _taps(weight, channel + copy, live, TAPS)
+                    grads = _add_to_pixels(grads, more, own_taps, shape)
+            settled: tl.tuple = ()
+            for pixel in tl.static_range(len(places)):
+                g, sums = stages.settle(sink, sink_factors, places[pixel], grads[pixel], sums)
+                settled += (g,)
+            for pixel in tl.static_range(len(places)):
+                store(sink.maps, places[pixel], settled[pixel])
+    if sink is not None:
+        stages.save_sums(sink, source_channel, live, sums, tl.program_id(1), tl.num_programs(1))
+    if shares is not None:
+        slot = shares + (tl.program_id(1) * gradient.maps.channels + channel) * TAPS
+        for tap in tl.static_range(TAPS):
+            tl.store(slot + tap, tl.sum(totals[tap], 1, keep_dims=True), live)
