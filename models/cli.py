@@ -1,0 +1,257 @@
+"""The ``sdc`` command. Each subcommand imports what it needs, so that help comes at once."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (ValueError, OSError, FloatingPointError) as error:
+            raise click.ClickException(str(error)) from error
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(INTERRUPTED)
+
+
+def _pairs(_ctx: object, _parameter: object, given: tuple[str, ...]) -> dict[str, str] | None:
+    if any("=" not in pair for pair in given):
+        raise click.BadParameter("write each as NAME=VALUE")
+    return dict(pair.split("=", 1) for pair in given) or None
+
+
+_existing = click.Path(exists=True, path_type=Path)
+_positive = click.IntRange(min=1)
+_fraction = click.FloatRange(0, 1, max_open=True)
+_checkpoint = click.argument("checkpoint", type=_existing)
+_dataset = click.option(
+    "--dataset",
+    metavar="NAME|FOLDER",
+    help="digits, fashion-mnist, cifar10, cifar100, cinic10, imagenet, brats, or your own folder.",
+)
+_data = click.option("--data", metavar="DIR", help="Where a named set's files are.")
+_options = click.option(
+    "-o",
+    "--option",
+    "options",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_pairs,
+    help="A field of the network's config, such as successive=false or multiplier=3.",
+)
+_device = click.option("--device", help="cpu, cuda or cuda:N. By default, a GPU if there is one.")
+_fused = click.option("--fused/--no-fused", default=None, help="Fused kernels, or plain PyTorch.")
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_force = click.option("--force", is_flag=True, help="Replace files that exist.")
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="sdc-kernels")
+def sdc() -> None:
+    """Train, evaluate and export SdcNet, DPDNet and PSDNet on fused kernels."""
+
+
+@sdc.command()
+@click.option("--model", metavar="NAME", help="A network from `sdc models`.")
+@_options
+@_dataset
+@_data
+@click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="The run's folder.")
+@click.option("--resume", is_flag=True, help="Continue the run in --out, or the latest in runs/.")
+@click.option("--init", type=click.Path(exists=True), help="A checkpoint to take weights from.")
+@click.option("--epochs", type=_positive, help="Passes over the training data.")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 1), help="For weights, splits and batches.")
+@click.option("--val-fraction", type=_fraction, help="Held out where there is no validation set.")
+@click.option("--batch-size", type=_positive, help="Over all processes together.")
+@click.option("--lr", type=click.FloatRange(0, min_open=True), help="The first learning rate.")
+@click.option("--schedule", type=click.Choice(["cosine", "step"]), help="How that rate falls.")
+@click.option("--momentum", type=_fraction, help="Of SGD.")
+@click.option("--nesterov/--no-nesterov", default=None, help="Nesterov's form of momentum.")
+@click.option("--weight-decay", type=click.FloatRange(0), help="On all weights.")
+@click.option("--pad", type=click.IntRange(0, 256), help="Pixels added before each random crop.")
+@click.option("--flip/--no-flip", default=None, help="Mirror half of the training images.")
+@click.option("--normalise/--no-normalise", default=None, help="Standardise each channel.")
+@_device
+@click.option("--amp", type=click.Choice(["off", "bf16", "fp16"]), help="Mixed precision.")
+@_fused
+def train(out: Path | None, resume: bool, **flags: Any) -> None:
+    """Train a network, by its paper's recipe.
+
+    With no options, this trains sdcnet_s on scikit-learn's digits, into a new folder in runs/.
+    """
+    from . import run
+
+    run.train({name: value for name, value in flags.items() if value is not None}, out, resume)
+
+
+@sdc.command("eval")
+@_checkpoint
+@_dataset
+@_data
+@click.option("--split", type=click.Choice(["train", "val", "test", "all"]), help="Part to score.")
+@_device
+@_fused
+@_json
+def evaluate(
+    checkpoint: Path,
+    dataset: str | None,
+    data: str | None,
+    split: str | None,
+    device: str | None,
+    fused: bool | None,
+    as_json: bool,
+) -> None:
+    """Score a checkpoint on its own held-out data, or on other data."""
+    from . import display, inference
+    from .checkpoint import load_checkpoint
+    from .runtime import launch
+
+    state, fused = load_checkpoint(checkpoint), fused is not False
+    name, items = inference.choose_split(state, dataset, data, split)
+    with launch(device or "auto") as runtime:
+        model = runtime.place_model(state.build(fused), fused)
+        scores = runtime.evaluate(model, items, min(state.settings.batch_size, 128))
+    line = f"{name}: {scores['count']} {items.item_name}  loss {scores['loss']:.4f}"
+    if runtime.rank == 0:
+        text = f"{line}  {display.scores(scores)}"
+        click.echo(json.dumps({"split": name, **scores}) if as_json else text)
+
+
+@sdc.command()
+@_checkpoint
+@click.argument("inputs", nargs=-1, required=True, type=_existing)
+@click.option("--top", type=_positive, default=1, help="How many classes to list for an image.")
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    default=".",
+    help="For MRI: a folder for the masks, or one case's .nii.gz file.",
+)
+@_force
+@_device
+@_fused
+@_json
+def predict(
+    checkpoint: Path,
+    inputs: tuple[Path, ...],
+    top: int,
+    out: Path,
+    force: bool,
+    device: str | None,
+    fused: bool | None,
+    as_json: bool,
+) -> None:
+    """Classify image files, or write a tumour mask for MRI cases."""
+    from . import display, inference
+    from .checkpoint import load_checkpoint
+    from .data.brats import REGIONS, MriPreprocessing
+    from .runtime import Runtime, choose_device
+
+    state, shown = load_checkpoint(checkpoint), click.format_filename
+    runtime = Runtime(choose_device(device or "auto"))
+    forward = inference.load_forward(state, runtime, fused is not False)
+    if isinstance(state.preprocessing, MriPreprocessing):
+        results = inference.segment(state, forward, inputs, out, force)
+        headings = ["case", "mask", *(f"{region.upper()}, ml" for region in REGIONS)]
+        rows = [
+            [shown(r["case"]), shown(r["mask"]), *(f"{r[f'{name}_ml']:.1f}" for name in REGIONS)]
+            for r in results
+        ]
+    else:
+        if out != Path():
+            raise click.UsageError("--out is for masks; to keep classes, redirect --json to a file")
+        results = inference.classify(state, forward, inputs, top)
+        headings = ["file", "class", "probability"]
+        rows = [
+            [shown(r["file"]), shown(guess["class"]), f"{guess['probability']:.1%}"]
+            for r in results
+            for guess in r["top"]
+        ]
+    if as_json:
+        click.echo(json.dumps(results, indent=2))
+    else:
+        display.print_table(headings, rows, text_columns=2)
+
+
+@sdc.command()
+@_checkpoint
+@click.option(
+    "--out",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The ONNX file. By default it goes beside the checkpoint.",
+)
+@_force
+def export(checkpoint: Path, out: Path | None, force: bool) -> None:
+    """Write a checkpoint as ONNX, checked against the model."""
+    from .checkpoint import load_checkpoint
+    from .inference import export_onnx
+
+    beside = checkpoint / "model.onnx" if checkpoint.is_dir() else checkpoint.with_suffix(".onnx")
+    difference = export_onnx(load_checkpoint(checkpoint), out or beside, force)
+    click.echo(f"wrote {out or beside}; ONNX Runtime differs from the model by {difference:.1e}")
+
+
+@sdc.command()
+@click.argument("names", nargs=-1)
+@_options
+def models(names: tuple[str, ...], options: dict[str, str] | None) -> None:
+    """List the networks, with their weights and MACs beside the papers'."""
+    from . import display
+    from .counting import count_macs, count_weights
+    from .registry import NETWORKS, create_model
+    from .settings import configure
+
+    rows = []
+    for name in names or NETWORKS:
+        config = configure(name, options or {})
+        model, entry = create_model(config, fused=False), NETWORKS[name]
+        macs = count_macs(model, config.input_shape) * entry.images_counted
+        paper_weights, paper_macs = (
+            f"{count:g}" if count and config == entry.config else "-"
+            for count in (entry.paper_weights, entry.paper_macs)
+        )
+        images = f"{entry.images_counted} of " if entry.images_counted > 1 else ""
+        size = images + "x".join(map(str, config.input_shape))
+        weights = f"{count_weights(model) / 1e6:.3f}"
+        rows.append([name, size, weights, paper_weights, f"{macs / 1e6:.2f}", paper_macs])
+    headings = ["name", "input", "weights, M", "paper", "MACs, M", "paper"]
+    display.print_table(headings, rows, text_columns=2)
+
+
+@sdc.command()
+def info() -> None:
+    """Show versions, back ends and instruction sets."""
+    import importlib.metadata
+    import platform
+
+    import torch
+
+    import sdc_kernels
+    from sdc_kernels import backends
+    from sdc_kernels.cpu import isa
+
+    cpu = backends.load("cpu")
+    triton = next(iter(importlib.metadata.distributions(name="triton")), None)
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    lines = {
+        "sdc-kernels": sdc_kernels.__version__,
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "PyTorch": torch.__version__,
+        "CPU back end": cpu and cpu.describe(),
+        "instruction sets": ", ".join(isa.supported()),
+        "threads": torch.get_num_threads(),
+        "Triton back end": f"Triton {triton.version}" if triton else "Triton is not installed",
+        "GPUs": ", ".join(gpus) or "none",
+    }
+    for name, value in lines.items():
+        click.echo(f"{name:18}{value}")

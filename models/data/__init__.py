@@ -1,0 +1,1 @@
+"""Data sets: their file formats, their splits, and how samples become batches."""

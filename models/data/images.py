@@ -1,0 +1,165 @@
+"""Labelled images: decoding, preprocessing and augmentation."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from .split import Augmentation, Forward, Split, held_out_count
+
+MAX_PIXELS = 128_000_000
+MAX_CACHED_BYTES = 2 << 30
+IMAGES_FOR_STATISTICS = 2048
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
+# Pillow cannot decode HEIC. It is listed so that such photographs are refused, not passed over.
+SUFFIXES = frozenset(
+    ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .avif .heic .heif".split()  # noqa: SIM905
+)
+
+# MAX_PIXELS takes the place of Pillow's limit, which first only warns.
+Image.MAX_IMAGE_PIXELS = None
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F":
+        raise ValueError("its floating-point pixels have no fixed range")
+    if image.mode.startswith("I"):
+        # Pillow's own conversion clips 16-bit values instead of scaling them.
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def read_image(path: Path, size: int) -> np.ndarray:
+    """The picture as a viewer shows it, resized to (size, size, 3) bytes."""
+    try:
+        with Image.open(path, formats=FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(
+                    f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels"
+                )
+            image.draft(None, (2 * size, 2 * size))
+            upright = _to_rgb(ImageOps.exif_transpose(image))
+            return np.asarray(upright.resize((size, size), Image.Resampling.BICUBIC))
+    except Exception as error:  # Decoders raise nearly anything on damaged files.
+        raise ValueError(f"cannot read the image {path}: {error}") from error
+
+
+def read_images(paths: Sequence[Path], size: int) -> Tensor:
+    pixels = np.empty((len(paths), size, size, 3), np.uint8)
+    with ThreadPoolExecutor() as pool:
+        for index, image in enumerate(pool.map(functools.partial(read_image, size=size), paths)):
+            pixels[index] = image
+    return torch.from_numpy(pixels).permute(0, 3, 1, 2)
+
+
+def _augment(pixels: Tensor, augmentation: Augmentation) -> Tensor:
+    count, size, pad = len(pixels), pixels.size(3), augmentation.pad
+    rows, columns = torch.randint(2 * pad + 1, (2, count), generator=augmentation.generator)
+    windows = F.pad(pixels, [pad] * 4).unfold(2, size, 1).unfold(3, size, 1)
+    crops = windows[torch.arange(count), :, rows, columns]
+    flips = augmentation.flips(count)
+    crops[flips] = crops[flips].flip(3)
+    return crops
+
+
+@dataclasses.dataclass(frozen=True)
+class ImagePreprocessing:
+    """Resize to a square, scale to 0..1, turn grey if ``grey``, then normalise each channel."""
+
+    size: int
+    grey: bool
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __call__(self, pixels: Tensor, augmentation: Augmentation | None = None) -> Tensor:
+        """From (N, 1 or 3, H, W) bytes to a network's input."""
+        if pixels.shape[2:] != (self.size, self.size):
+            pixels = F.interpolate(pixels, self.size, mode="bicubic", antialias=True)
+        if augmentation:
+            pixels = _augment(pixels, augmentation)
+        x = pixels / 255
+        if self.grey and x.size(1) == 3:
+            x = (x * torch.tensor([0.299, 0.587, 0.114]).view(3, 1, 1)).sum(1, keepdim=True)
+        mean, std = torch.tensor([self.mean, self.std]).view(2, -1, 1, 1)
+        return (x - mean) / std
+
+
+@dataclasses.dataclass
+class ImageSplit(Split):
+    images: Tensor | list[Path]
+    """(N, C, H, W) bytes, or files."""
+    labels: Tensor
+    preprocessing: ImagePreprocessing
+
+    goal = "accuracy"
+    item_name = "images"
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def identities(self) -> list[str]:
+        names = [path.name for path in self.images] if isinstance(self.images, list) else []
+        return [*names, str(self.labels.tolist())]
+
+    def _images(self, items: Sequence[int]) -> Tensor | list[Path]:
+        if isinstance(self.images, list):
+            return [self.images[item] for item in items]
+        return self.images.index_select(0, torch.tensor(items))
+
+    def _pixels(self, items: Sequence[int]) -> Tensor:
+        images = self._images(items)
+        return read_images(images, self.preprocessing.size) if isinstance(images, list) else images
+
+    def select(self, items: Sequence[int]) -> Self:
+        return dataclasses.replace(self, images=self._images(items), labels=self.labels[items])
+
+    def held_out(self, fraction: float, generator: torch.Generator) -> list[int]:
+        order = torch.randperm(len(self), generator=generator)
+        labels = self.labels[order]
+        classes = (order[labels == label].tolist() for label in labels.unique())
+        return [i for items in classes for i in items[: held_out_count(len(items), fraction)]]
+
+    def load(self) -> int:
+        size = self.preprocessing.size
+        if isinstance(self.images, list) and len(self) * 3 * size**2 <= MAX_CACHED_BYTES:
+            self.images = read_images(self.images, size)
+        return len(self)
+
+    def normalised(self) -> ImagePreprocessing:
+        """The preprocessing that gives each channel of these images mean 0 and deviation 1."""
+        step = -(-len(self) // IMAGES_FOR_STATISTICS)
+        x = self.preprocessing(self._pixels(range(0, len(self), step)))
+        std, mean = torch.std_mean(x, (0, 2, 3))
+        std = std.clamp_min(1 / 255)
+        return dataclasses.replace(
+            self.preprocessing, mean=tuple(mean.tolist()), std=tuple(std.tolist())
+        )
+
+    def batch(self, samples: Tensor, augmentation: Augmentation) -> tuple[Tensor, Tensor]:
+        pixels = self._pixels(samples.tolist())
+        return self.preprocessing(pixels, augmentation), self.labels[samples]
+
+    @staticmethod
+    def loss(logits: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(logits, targets)
+
+    def score(self, forward: Forward, items: range, batch_size: int) -> Iterator[dict[str, float]]:
+        for start in range(0, len(items), batch_size):
+            batch = list(items[start : start + batch_size])
+            logits, labels = forward(self.preprocessing(self._pixels(batch))), self.labels[batch]
+            losses = F.cross_entropy(logits, labels, reduction="none")
+            hits = logits.argmax(1) == labels
+            for loss, hit in zip(losses.tolist(), hits.tolist(), strict=True):
+                yield {"loss": loss, "accuracy": hit}

@@ -1,0 +1,106 @@
+"""What the command shows: tables, the progress bar, and the lines of a run."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column, Table
+
+from sdc_kernels import backends
+
+from .counting import count_weights
+
+if TYPE_CHECKING:
+    from .training import Trainer
+
+
+def console(quiet: bool = False) -> Console:
+    """With no markup, so that names of files and classes print as they are."""
+    return Console(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> None:
+    """Columns after the first ``text_columns`` hold numbers."""
+    columns = (
+        Column(heading, justify="left" if index < text_columns else "right", overflow="fold")
+        for index, heading in enumerate(headings)
+    )
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    output = console()
+    if not output.is_terminal:
+        output.width = 10_000  # A pipe has no edge to fold long paths at.
+    output.print(table, soft_wrap=False)
+
+
+def scores(metrics: Mapping[str, float], prefix: str = "") -> str:
+    if "accuracy" in metrics:
+        return f"{prefix}accuracy {metrics['accuracy']:.2%}"
+    regions = [f"{name[5:].upper()} {v:.3f}" for name, v in metrics.items() if name[:5] == "dice_"]
+    return f"{prefix}Dice {'  '.join(regions)}" if regions else ""
+
+
+def epoch_line(metrics: Mapping[str, float], epochs: int) -> str:
+    parts = [
+        f"epoch {metrics['epoch']:{len(str(epochs))}}/{epochs}",
+        f"loss {metrics['loss']:.4f}",
+        scores(metrics, "val "),
+        f"{metrics['images_per_second']:.0f} images/s",
+    ]
+    return "  ".join(filter(None, parts))
+
+
+def _engine(trainer: Trainer) -> str:
+    device = trainer.runtime.device
+    if not trainer.settings.fused:
+        return f"plain PyTorch on {device}, channels-last"
+    executor = backends.load("cpu" if device.type == "cpu" else "triton")
+    return f"fused on {executor.describe()}" if executor else "plain PyTorch"
+
+
+def banner(trainer: Trainer, out: Path) -> str:
+    settings, state, ranks = trainer.settings, trainer.state, trainer.runtime.ranks
+    options = "".join(f" {name}={value}" for name, value in settings.options.items())
+    splits = trainer.data.splits
+    sizes = ", ".join(f"{len(splits[n])} {n}" for n in ("train", "val", "test") if n in splits)
+    lines = {
+        "model": f"{settings.model}{options}, {count_weights(trainer.model):,} weights",
+        "data": f"{settings.data or settings.dataset}: {len(state.classes)} classes; "
+        f"{sizes} {splits['train'].item_name}",
+        "recipe": f"{settings.epochs} epochs, batch {trainer.batch_size}, "
+        f"lr {settings.lr:g} ({settings.schedule}), seed {settings.seed}",
+        "back end": _engine(trainer),
+        "threads": f"{torch.get_num_threads()}" + (f" in each of {ranks} ranks" * (ranks > 1)),
+        "output": str(out),
+    }
+    return "\n".join(f"{name:9}{text}" for name, text in lines.items())
+
+
+@contextlib.contextmanager
+def progress_bar(output: Console, trainer: Trainer) -> Iterator[Callable[[], None]]:
+    """A bar over the whole run. Call what this yields after each step."""
+    columns = (
+        BarColumn(),
+        TextColumn("{task.percentage:3.0f}%  {task.fields[rate]:.0f} images/s"),
+        TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    total, done = (n * trainer.steps for n in (trainer.settings.epochs, len(trainer.state.history)))
+    started, images = time.perf_counter(), 0
+    with Progress(*columns, console=output, refresh_per_second=2, disable=output.quiet) as progress:
+        task = progress.add_task("", total=total, completed=done, rate=0)
+
+        def on_step() -> None:
+            nonlocal images
+            images += trainer.batch_size
+            progress.update(task, advance=1, rate=images / (time.perf_counter() - started))
+
+        yield on_step

@@ -1,0 +1,93 @@
+"""Where a network runs: its device, its layout, and the processes that torchrun started."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .data.split import Split
+
+T = TypeVar("T")
+
+
+class Runtime(NamedTuple):
+    device: torch.device
+    rank: int = 0
+    ranks: int = 1
+
+    def place_model(self, model: nn.Module, fused: bool) -> nn.Module:
+        """PyTorch's own convolutions are fastest with their weights channels-last."""
+        layout = torch.contiguous_format if fused else torch.channels_last
+        return model.to(self.device, memory_format=layout)  # type: ignore[call-overload]
+
+    def place(self, images: Tensor) -> Tensor:
+        return images.to(self.device).contiguous(memory_format=torch.channels_last)
+
+    def infer(self, model: nn.Module, images: Tensor) -> Tensor:
+        with torch.no_grad():
+            return model(self.place(images)).cpu()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value."""
+        values: list[Any] = [value] * self.ranks
+        if self.ranks > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def from_first_rank(self, make: Callable[[], T]) -> T:
+        """Only the first rank touches a run's folder, so machines need share no disk."""
+        box: list[Any] = [make() if self.rank == 0 else None]
+        if self.ranks > 1:
+            dist.broadcast_object_list(box)
+        return box[0]
+
+    def evaluate(self, model: nn.Module, split: Split, batch_size: int) -> dict[str, float]:
+        """Mean scores, and a "count". Ranks take unequal shares, so each item counts once."""
+        model.eval()
+        split.load()
+        share = range(self.rank, len(split), self.ranks)
+        own: Counter[str] = Counter()
+        for scores in split.score(lambda images: self.infer(model, images), share, batch_size):
+            own.update(scores, count=1)
+        totals: Counter[str] = Counter()
+        for part in self.gather(own):
+            totals.update(part)
+        count = totals.pop("count")
+        return {**{name: total / count for name, total in totals.items()}, "count": count}
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    try:
+        device = torch.empty(0, device=name).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ValueError(f"cannot use device {name}: {str(error).splitlines()[0]}") from error
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+@contextlib.contextmanager
+def launch(device: str) -> Iterator[Runtime]:
+    """Joins the other ranks, if there are any."""
+    chosen = choose_device(device)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Runtime(chosen)
+        return
+    # Objects travel by Gloo, whichever device a resumed run turns out to use.
+    with_gpus = torch.cuda.is_available() and dist.is_nccl_available()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if with_gpus else "gloo")
+    try:
+        yield Runtime(chosen, dist.get_rank(), dist.get_world_size())
+    finally:
+        dist.destroy_process_group()
