@@ -44,6 +44,10 @@ def random_operands(chain, sizes, layout=torch.contiguous_format):
             tensor /= tensor[0].numel() ** 0.5
         elif slot.role in ("scale", "variance"):
             tensor = torch.rand_like(tensor) + 0.5
+        elif slot.role == "shift":
+            # A large one leaves a channel almost constant after its ReLU, and the next norm then
+            # magnifies rounding past the tolerance, in eager PyTorch too.
+            tensor *= 0.3
         operands.append(tensor)
     return operands
 

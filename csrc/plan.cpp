@@ -1,0 +1,213 @@
+#include "plan.h"
+
+#include <cstdlib>
+
+namespace sdc {
+namespace {
+
+int knob(const char* name, int value) {
+  const char* e = getenv(name);
+  return e ? atoi(e) : value;
+}
+
+// A patch and its window should stay in L1, and a dense conv's inputs for a patch in L2.
+const int kDepthwisePixels = knob("K_DW", 8192) / sizeof(Vec), kSumPixels = 4096 / sizeof(Vec);
+const int kDenseVectors = knob("K_DV", 32768) / sizeof(Vec), kFewestDensePixels = knob("K_DP", 48);
+const int kFewestStripPositions = knob("K_SP", 16);
+
+}  // namespace
+
+int depthwise_chunk(const Sweep& sweep) {
+  return std::clamp(kDepthwisePixels / std::max(sweep.most_cells, sweep.most_pixels), 1, 16);
+}
+
+Plan::Plan(Graph description) : graph(std::move(description)), nodes(graph.nodes.size()) {
+  validate(graph);
+  for (int stage = 0; stage < int(graph.stages.size()); ++stage) {
+    const Range members = graph.stages[stage].nodes;
+    for (int index = members.begin; index < members.end; ++index) nodes[index].stage = stage;
+  }
+  for (int index = 0; index < int(nodes.size()); ++index) {
+    const Node& node = graph.nodes[index];
+    NodePlan& plan = nodes[index];
+    plan.first_channel = channels, plan.first_statistic = statistics;
+    channels += node.channels, statistics += node.norm == Norm::kBatch ? node.channels : 0;
+    widest = std::max(widest, node.channels);
+    differentiable |= node.needs_grad;
+    // An odd pitch keeps the planes of a slice out of each other's cache sets.
+    const int positions = graph.positions(node.grid);
+    plan.pitch = (positions + (positions >= 256 ? 34 : 0)) | 1;
+    const auto [live, fresh] = live_.try_emplace(node.grid);
+    if (fresh) live->second = live_lanes(graph, node.grid);
+    plan.live = live->second.empty() ? nullptr : live->second.data();
+    if (node.op == Op::kInput) {
+      input_runs.push_back({{index, 0, node.channels}});
+    } else {
+      plan_work(index);
+    }
+  }
+  plan_gradients();
+  for (int index = 0; index < int(nodes.size()); ++index)
+    if (graph.nodes[index].op == Op::kDense) plan_panels(index);
+  plan_memory();
+}
+
+const Sweep* Plan::sweep(const Stencil& stencil, int blocks, int strips, int pixels) {
+  auto& known = sweeps_[{stencil, blocks, strips, pixels}];
+  if (!known) known = std::make_unique<Sweep>(stencil, graph.lanes, blocks, strips, pixels);
+  return known.get();
+}
+
+void Plan::plan_work(int index) {
+  const Node& node = graph.nodes[index];
+  const Stage& stage = graph.stages[nodes[index].stage];
+  NodePlan& plan = nodes[index];
+  const Grid& source = graph.source_grid(node);
+  const bool dense = node.op == Op::kDense,
+             flat = node.op == Op::kSum || (dense && node.is_pointwise());
+  const bool by_block = !flat && !dense && !node.is_depthwise();
+  const int blocks = graph.blocks(), positions = graph.positions(node.grid);
+
+  const int rows = blocks * std::min(source.tile_height, node.grid.tile_height);
+  const int pieces = by_block ? blocks : flat ? positions : rows;
+  // Prefer strips, which keep a thread on the same data from node to node, if they come out even.
+  for (plan.strips = graph.members; plan.strips > 1; --plan.strips) {
+    const bool even = ceil_div(pieces, plan.strips) * plan.strips * 8 <= int64_t{pieces} * 9;
+    const bool long_enough = positions / plan.strips >= kFewestStripPositions;
+    if (graph.members % plan.strips == 0 && even && long_enough) break;
+  }
+  plan.shares = graph.members / plan.strips;
+
+  const int taps = node.kernel * node.kernel;
+  int depth = 1, pixels = node.op == Op::kSum ? kSumPixels : kDepthwisePixels;
+  if (node.weight >= 0) {
+    plan.weight_row = node.source_channels() / node.groups * taps;
+    plan.weight_offset = trained_weights;
+    if (graph.trains(node.weight)) trained_weights += int64_t{plan.weight_row} * node.channels;
+  }
+  if (dense) {
+    // The most channels that one panel has on either side.
+    int slice = 0;
+    for (int i = 0; i < stage.slices(); ++i) slice = std::max(slice, stage.slice(i).size());
+    int inputs = node.source_channels() / node.groups, outputs = node.channels / node.groups;
+    depth = std::max(inputs, outputs);
+    const bool projection = stage.projects && index == stage.nodes.end - 1;
+    int& sliced = projection ? inputs : outputs;
+    sliced = std::min(sliced, slice);
+    pixels = std::max(kFewestDensePixels, kDenseVectors / (inputs + outputs) / 12 * 12);
+  } else if (node.is_depthwise()) {
+    // Several rows, or the halo rows would be most of the window.
+    pixels = std::max(pixels, node.kernel * node.grid.tile_width);
+  }
+
+  Stencil stencil{source,
+                  node.grid,
+                  node.kernel,
+                  node.stride,
+                  node.pad_top,
+                  node.pad_left,
+                  node.op == Op::kUpsample};
+  if (by_block) {
+    plan.sweep = plan.reverse_sweep = sweep(Stencil{}, blocks, plan.strips, 1);
+    scratch_vectors =
+        std::max<int64_t>(scratch_vectors, 2 * std::max(source.pixels(), node.grid.pixels()));
+  } else if (flat) {
+    plan.sweep = plan.reverse_sweep = sweep(Stencil{}, positions, plan.strips, pixels);
+  } else {
+    const int area = stencil.transposed ? 1 : node.stride * node.stride;
+    const int forward_pixels = std::max(pixels / area, std::min(pixels, 2 * node.grid.tile_width));
+    plan.sweep = sweep(stencil, blocks, plan.strips, forward_pixels);
+    if (node.needs_grad)
+      plan.reverse_sweep =
+          sweep(stencil.reversed(), blocks, plan.strips, pixels * (dense ? area : 1));
+  }
+  if (node.op == Op::kRetile) {
+    plan.retiling = retiling(graph.lanes, source, node.grid);
+    if (node.needs_grad) plan.reverse_retiling = retiling(graph.lanes, node.grid, source);
+  }
+  for (const Sweep* used : {plan.sweep, plan.reverse_sweep}) {
+    if (!used) continue;
+    const int64_t windows = dense ? depth : 2 * depthwise_chunk(*used);
+    const int64_t patches = 2 * (dense ? kDenseChunk : depthwise_chunk(*used));
+    scratch_vectors = std::max(
+        scratch_vectors, windows * (used->most_cells | 1) + patches * (used->most_pixels | 1));
+  }
+  scratch_entries = std::max(scratch_entries, int64_t{depth} * taps);
+}
+
+void Plan::plan_panels(int index) {
+  const Node& node = graph.nodes[index];
+  const Stage& stage = graph.stages[nodes[index].stage];
+  const bool projection = stage.projects && index == stage.nodes.end - 1;
+  const int inputs = node.source_channels() / node.groups, outputs = node.channels / node.groups;
+  auto& panels = nodes[index].panels;
+  panels.resize(stage.slices());
+  for (int row = 0; row < outputs; ++row)
+    nodes[index].weight_rows.push_back(row * nodes[index].weight_row);
+  for (int group = 0; group < node.groups; ++group) {
+    // Each of the group's inputs as a run of one, with its column.
+    std::vector<std::pair<Run, int>> channels;
+    for_each_run(node.sources, Range{group, group + 1} * inputs, [&](Run run, int at) {
+      for (int i = 0; i < run.count; ++i)
+        channels.emplace_back(run.part({i, i + 1}), (at + i) % inputs * node.kernel * node.kernel);
+    });
+    std::sort(channels.begin(), channels.end(), [](const auto& a, const auto& b) {
+      return std::pair(a.first.value, a.first.channel) < std::pair(b.first.value, b.first.channel);
+    });
+    Panel* previous = nullptr;
+    for (int slice = 0; slice < stage.slices(); ++slice) {
+      const auto covered = [&](int value) {
+        return stage.slice(slice) * (graph.nodes[value].channels / stage.width());
+      };
+      Panel panel{Range{group, group + 1} * outputs, {},   {},
+                  !projection || !previous,          true, projection || !previous};
+      if (!projection) panel.rows = panel.rows & covered(index);
+      if (panel.rows.size() <= 0) continue;
+      for (const auto& [run, column] : channels) {
+        if (projection && (covered(run.value) & Range{run.channel, run.channel + 1}).size() <= 0)
+          continue;
+        Run* last = panel.runs.empty() ? nullptr : &panel.runs.back();
+        if (last && last->value == run.value && last->channel + last->count == run.channel) {
+          ++last->count;
+        } else {
+          panel.runs.push_back(run);
+        }
+        panel.columns.push_back(column);
+      }
+      if (panel.runs.empty()) continue;
+      if (previous && projection) previous->last_for_rows = false;
+      previous = &panels[slice].emplace_back(std::move(panel));
+    }
+  }
+}
+
+// Visits readers in backward's order, to find which one may overwrite each gradient.
+void Plan::plan_gradients() {
+  std::vector<bool> written(nodes.size());
+  const auto visit = [&](std::vector<Run>& runs) {
+    std::map<int, int> covered;
+    for (const Run& run : runs) covered[run.value] += run.count;
+    for (Run& run : runs)
+      run.overwrite = !written[run.value] && covered[run.value] == graph.nodes[run.value].channels;
+    for (const Run& run : runs) {
+      nodes[run.value].cleared |= !written[run.value] && !run.overwrite;
+      written[run.value] = true;
+    }
+  };
+  for (auto& runs : graph.outputs) visit(runs);
+  for (int index = int(nodes.size()) - 1; index >= 0; --index) {
+    Node& node = graph.nodes[index];
+    NodePlan& plan = nodes[index];
+    plan.cleared |= !written[index];
+    plan.summed = node.norm == Norm::kBatch || graph.trains(node.bias) ||
+                  graph.trains(node.scale) || graph.trains(node.shift);
+    if (node.op == Op::kDense && node.is_pointwise()) {
+      const Stage& stage = graph.stages[plan.stage];
+      plan.settled = stage.projects && index == stage.nodes.end - 1 && stage.slices() > 1 &&
+                     (node.norm != Norm::kNone || plan.live);
+    }
+    visit(node.sources);
+  }
+}
+
+}  // namespace sdc

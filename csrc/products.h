@@ -1,0 +1,27 @@
+// The two register-tiled loops behind every convolution.
+#pragma once
+
+#include "staging.h"
+
+namespace sdc {
+
+// Some rows of a patch, and the inputs that each of their pixels is linked to by a weight: input k
+// of pixel j is inputs[k][cells[j]], and its weight for row m is at weight_rows[m] +
+// weight_columns[k].
+struct Product {
+  Rows rows;
+  int row_count;
+  const Vec* const* inputs;
+  int depth;
+  const int *weight_rows, *weight_columns;
+  const Phase* phase;  // Null if cell j is j and pixel j is j.
+  int pixels;
+};
+
+// rows = weights x inputs, or += .
+void multiply(const Product& product, const float* weights, bool accumulate);
+
+// weight_grads += rows x inputs, summed over pixels and lanes.
+void correlate(const Product& product, float* weight_grads);
+
+}  // namespace sdc

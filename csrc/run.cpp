@@ -1,0 +1,303 @@
+#include "run.h"
+
+#include <omp.h>
+
+#include <atomic>
+#include <span>
+#include <thread>
+
+#include "staging.h"
+
+namespace sdc {
+namespace {
+
+// OpenMP's own barrier costs a system call, and cannot span part of its threads.
+class alignas(kAlignment) Barrier {
+ public:
+  void wait(int threads) {
+    const unsigned round = round_.load(std::memory_order_relaxed);
+    if (arrived_.fetch_add(1, std::memory_order_acq_rel) + 1 == threads) {
+      arrived_.store(0, std::memory_order_relaxed);
+      round_.store(round + 1, std::memory_order_release);
+      return;
+    }
+    for (int64_t spins = 0; round_.load(std::memory_order_acquire) == round; ++spins)
+      if (spins > kPatience) std::this_thread::yield();
+  }
+
+ private:
+  static constexpr int kPatience = 20000;
+  std::atomic<int> arrived_{0};
+  std::atomic<unsigned> round_{0};
+};
+
+// The workers that one thread plays: its own, or its whole team if OpenMP grants too few threads.
+// The bits come out the same either way.
+class Team {
+ public:
+  Team(std::span<Worker> workers, Barrier* barrier)
+      : workers_(workers),
+        barrier_(barrier),
+        shared_(workers[0].shared),
+        plan_(shared_.plan),
+        graph_(plan_.graph) {}
+
+  void run() {
+    for (int pass = workers_[0].team; pass < graph_.passes(); pass += graph_.teams) {
+      for (Worker& worker : workers_) {
+        worker.images = Range{pass, pass + 1} * graph_.pass_images & Range{0, graph_.batch};
+        worker.saved = static_cast<Vec*>(shared_.arguments.saved) + pass * plan_.saved_vectors;
+      }
+      shared_.backward ? backward() : forward();
+    }
+  }
+
+ private:
+  // Every member takes its share of a step before any starts the next.
+  template <class Step, class... Args>
+  void together(Step step, Args... args) {
+    for (const Worker& worker : workers_) step(worker, args...);
+    if (barrier_) barrier_->wait(graph_.members);
+  }
+
+  void share_channels(void (*finish)(const Shared&, int, Range), int index, Range channels) {
+    together([&](const Worker& worker) {
+      finish(shared_, index, channels.part(worker.member, graph_.members));
+    });
+  }
+
+  // Calls body(channel, positions) over all of a value, with each member on its own positions.
+  template <class Body>
+  void share_positions(int index, Body body) {
+    const Node& node = graph_.nodes[index];
+    together([&](const Worker& worker) {
+      const Range positions =
+          Range{0, graph_.positions(node.grid)}.part(worker.member, graph_.members);
+      body(worker, Run{index, 0, node.channels}, positions,
+           Rows{worker.gradient(index, 0) + positions.begin, worker.pitch(index)});
+    });
+  }
+
+  void enter(const Stage& stage, int slice) {
+    for (Worker& worker : workers_) worker.slice = stage.slice(slice), worker.slice_index = slice;
+  }
+  Range sliced(int index) const { return workers_[0].sliced(index, graph_.nodes[index].channels); }
+  bool takes_statistics(int index) const { return graph_.nodes[index].norm == Norm::kBatch; }
+
+  void compute(int index) {
+    const Node& node = graph_.nodes[index];
+    together(node.op == Op::kDense ? dense_forward
+             : node.is_depthwise() ? depthwise_forward
+                                   : planewise_forward,
+             index);
+  }
+
+  void differentiate(int index) {
+    const Node& node = graph_.nodes[index];
+    const bool feeds = std::any_of(node.sources.begin(), node.sources.end(), [&](const Run& run) {
+      return graph_.nodes[run.value].needs_grad;
+    });
+    if (!feeds && !graph_.trains(node.weight)) return;
+    together(node.op == Op::kDense ? dense_backward
+             : node.is_depthwise() ? depthwise_backward
+                                   : planewise_backward,
+             index);
+  }
+
+  void forward() {
+    for (int input = 0; input < graph_.inputs; ++input) together(import_input, input);
+    for (const Stage& stage : graph_.stages) {
+      const int projection = stage.sliced_nodes().end;
+      for (int slice = 0; slice < stage.slices(); ++slice) {
+        enter(stage, slice);
+        for (int index = stage.nodes.begin; index < stage.nodes.end; ++index) {
+          compute(index);
+          if (index < projection && takes_statistics(index))
+            share_channels(finish_statistics, index, sliced(index));
+        }
+      }
+      if (stage.projects && takes_statistics(projection))
+        share_channels(finish_statistics, projection, {0, graph_.nodes[projection].channels});
+    }
+    for (int output = 0; output < int(graph_.outputs.size()); ++output)
+      together(export_output, output);
+  }
+
+  void backward() {
+    for (int index = 0; index < int(graph_.nodes.size()); ++index) {
+      if (index < graph_.inputs && plan_.nodes[index].backward.offset >= 0)
+        together(import_input, index);
+      if (!graph_.nodes[index].needs_grad || !plan_.nodes[index].cleared) continue;
+      share_positions(index, [](const Worker&, Run all, Range positions, Rows grads) {
+        for (int c = 0; c < all.count; ++c) std::fill_n(grads[c], positions.size(), Vec{});
+      });
+    }
+    for (int output = 0; output < int(graph_.outputs.size()); ++output)
+      together(import_output_gradient, output);
+    std::for_each(graph_.stages.rbegin(), graph_.stages.rend(),
+                  [&](const Stage& stage) { backward(stage); });
+    for (int input = 0; input < graph_.inputs; ++input)
+      if (graph_.nodes[input].needs_grad) together(export_input_gradient, input);
+  }
+
+  void backward(const Stage& stage) {
+    const int projection = stage.sliced_nodes().end;
+    if (stage.projects && graph_.nodes[projection].needs_grad) {
+      if (takes_statistics(projection))
+        share_channels(finish_gradient_sums, projection, {0, graph_.nodes[projection].channels});
+      if (plan_.nodes[projection].settled) share_positions(projection, read_gradients);
+    }
+    for (int slice = 0; slice < stage.slices(); ++slice) {
+      enter(stage, slice);
+      for (int index = stage.nodes.begin; index < projection; ++index)
+        if (plan_.nodes[index].recomputed) compute(index);
+      for (int index = stage.nodes.end - 1; index >= stage.nodes.begin; --index) {
+        if (!graph_.nodes[index].needs_grad) continue;
+        if (index < projection && takes_statistics(index))
+          share_channels(finish_gradient_sums, index, sliced(index));
+        differentiate(index);
+      }
+    }
+  }
+
+  std::span<Worker> workers_;
+  Barrier* barrier_;
+  const Shared& shared_;
+  const Plan& plan_;
+  const Graph& graph_;
+};
+
+// Where the parts of the workspace start, in bytes.
+struct Layout {
+  int64_t size = 0;
+  int64_t coefficients, zeros, ones, moments, sums, weight_grads;
+  int64_t arenas, arena_size, threads, thread_size, pointers, offsets;
+
+  Layout(const Plan& plan, bool backward) {
+    const Graph& graph = plan.graph;
+    const int64_t count = int64_t{graph.teams} * graph.members;
+    take(plan.scratch_vectors * sizeof(Vec));
+    pointers = take(plan.scratch_entries * sizeof(Vec*));
+    offsets = take(plan.scratch_entries * sizeof(int));
+    thread_size = std::exchange(size, 0);
+    arena_size = ceil_div((backward ? plan.backward_vectors : plan.forward_vectors) * sizeof(Vec),
+                          kAlignment) *
+                 kAlignment;
+    threads = take(count * thread_size);
+    zeros = take(plan.widest * sizeof(float));
+    ones = take(plan.widest * sizeof(float));
+    arenas = take(graph.teams * arena_size);
+    coefficients = take(5 * sizeof(float) * plan.channels);
+    moments = take(plan.statistics ? count * plan.widest * sizeof(Moments) : 0);
+    sums = take(backward ? count * plan.channels * sizeof(GradientSums) : 0);
+    weight_grads = take(backward ? (count - 1) * plan.trained_weights * sizeof(float) : 0);
+  }
+  int64_t take(int64_t bytes) {
+    return std::exchange(size, size + ceil_div(bytes, kAlignment) * kAlignment);
+  }
+};
+
+// Each team's strips add to a copy of their own of a weight's gradient.
+template <class Body>
+void for_each_trained_weight(const Plan& plan, Body body) {
+  for (int index = 0; index < int(plan.nodes.size()); ++index) {
+    const Node& node = plan.graph.nodes[index];
+    if (plan.graph.trains(node.weight))
+      body(index, plan.graph.teams * plan.nodes[index].strips,
+           node.channels * plan.nodes[index].weight_row);
+  }
+}
+
+void clear_gradients(const Worker& worker, int thread, int threads) {
+  std::fill_n(worker.sums, worker.plan.channels, GradientSums{});
+  for_each_trained_weight(worker.plan, [&](int index, int copies, int size) {
+    const Range mine = Range{0, size}.part(thread / copies, threads / copies);
+    std::fill_n(worker.shared.weight_grad(index, thread % copies) + mine.begin, mine.size(), 0.f);
+  });
+}
+
+void finish_gradients(const Worker& worker, int thread, int threads) {
+  const Plan& plan = worker.plan;
+  for_each_trained_weight(plan, [&](int index, int copies, int size) {
+    const Range mine = Range{0, size}.part(thread, threads);
+    float* total = worker.shared.weight_grad(index, 0);
+    for (int copy = 1; copy < copies; ++copy) {
+      const float* part = worker.shared.weight_grad(index, copy);
+      for (int i = mine.begin; i < mine.end; ++i) total[i] += part[i];
+    }
+  });
+  for (int index = 0; index < int(plan.nodes.size()); ++index) {
+    const Node& node = plan.graph.nodes[index];
+    if (node.needs_grad && plan.nodes[index].summed)
+      finish_affine_gradients(worker.shared, index, Range{0, node.channels}.part(thread, threads));
+  }
+}
+
+}  // namespace
+
+int64_t saved_bytes(const Plan& plan) {
+  return plan.saved_vectors * plan.graph.passes() * sizeof(Vec);
+}
+int64_t workspace_bytes(const Plan& plan, bool backward) { return Layout(plan, backward).size; }
+
+void run(const Plan& plan, const Arguments& arguments, bool backward) {
+  const Layout layout(plan, backward);
+  const auto at = [&](int64_t offset) -> void* {
+    return static_cast<char*>(arguments.workspace) + offset;
+  };
+  Shared shared{plan,
+                arguments,
+                backward,
+                std::vector<Affine>(plan.nodes.size()),
+                static_cast<float*>(at(layout.coefficients)),
+                static_cast<float*>(at(layout.zeros)),
+                static_cast<float*>(at(layout.ones)),
+                static_cast<Moments*>(at(layout.moments)),
+                static_cast<GradientSums*>(at(layout.sums)),
+                static_cast<float*>(at(layout.weight_grads))};
+  prepare_affines(shared);
+  const int teams = plan.graph.teams, members = plan.graph.members, threads = teams * members;
+  std::vector<Worker> workers;
+  workers.reserve(threads);
+  for (int thread = 0; thread < threads; ++thread) {
+    const int64_t own = layout.threads + thread * layout.thread_size;
+    workers.push_back({shared, plan, thread / members, thread % members,
+                       static_cast<Vec*>(at(layout.arenas + thread / members * layout.arena_size)),
+                       static_cast<Vec*>(at(own)),
+                       static_cast<const Vec**>(at(own + layout.pointers)),
+                       static_cast<int*>(at(own + layout.offsets)),
+                       shared.sums + (backward ? int64_t{thread} * plan.channels : 0)});
+  }
+  std::vector<Barrier> barriers(teams + 1);
+
+  // Plays threads `mine`, which is all of them or one.
+  const auto play = [&](Range mine) {
+    const bool alone = mine.size() == threads;
+    const auto everyone = [&](void (*step)(const Worker&, int, int)) {
+      for (int thread = mine.begin; thread < mine.end; ++thread)
+        step(workers[thread], thread, threads);
+    };
+    const auto meet = [&] {
+      if (!alone) barriers[teams].wait(threads);
+    };
+    if (backward) everyone(clear_gradients), meet();
+    for (int thread = mine.begin; thread < mine.end; thread += members) {
+      Barrier* barrier = alone || members == 1 ? nullptr : &barriers[thread / members];
+      Team({&workers[thread], size_t(alone ? members : 1)}, barrier).run();
+    }
+    if (backward) meet(), everyone(finish_gradients);
+  };
+  // One thread stays clear of OpenMP, whose pool does not survive a fork.
+  if (threads == 1) return play({0, 1});
+#pragma omp parallel num_threads(threads)
+  {
+    const int thread = omp_get_thread_num();
+    if (omp_get_num_threads() == threads) {
+      play({thread, thread + 1});
+    } else if (thread == 0) {
+      play({0, threads});
+    }
+  }
+}
+
+}  // namespace sdc

@@ -1,0 +1,201 @@
+#include "staging.h"
+
+#include <bit>
+
+namespace sdc {
+namespace {
+
+// Calls body(mask), where mask(position, x) replaces the spare lanes of x.
+template <class Body>
+SDC_INLINE void with_mask(const uint16_t* live, Vec fill, Body body) {
+  if (live) {
+    body([=](int64_t position, Vec x) SDC_INLINE_LAMBDA { return keep(live[position], x, fill); });
+  } else {
+    body([](int64_t, Vec x) SDC_INLINE_LAMBDA { return x; });
+  }
+}
+
+// Both call copy(i, read) for each channel of a run, where read(position) gives one vector.
+template <class Copy>
+SDC_INLINE void with_values(const Worker& worker, Run run, Vec fill, Copy copy) {
+  const Affine& affine = worker.shared.affines[run.value];
+  const float *scales = affine.scale + run.channel, *shifts = affine.shift + run.channel;
+  const Rows planes{worker.plane(run.value, run.channel), worker.pitch(run.value)};
+  dispatch<kActivations>(worker.node(run.value).activation, [&](auto kind) SDC_INLINE_LAMBDA {
+    with_mask(worker.plan.nodes[run.value].live, fill, [&](auto mask) SDC_INLINE_LAMBDA {
+      for (int i = 0; i < run.count; ++i) {
+        const Vec *raw = planes[i], scale = splat(scales[i]), shift = splat(shifts[i]);
+        copy(i, [=](int64_t p) SDC_INLINE_LAMBDA {
+          return mask(p, activate<decltype(kind)::value>(raw[p] * scale + shift));
+        });
+      }
+    });
+  });
+}
+
+template <class Copy>
+SDC_INLINE void with_gradients(const Worker& worker, Run run, Copy copy) {
+  const Affine affine = worker.shared.affines[run.value];
+  const Rows grads{worker.gradient(run.value, run.channel), worker.pitch(run.value)};
+  with_mask(worker.plan.nodes[run.value].live, Vec{}, [&](auto mask) SDC_INLINE_LAMBDA {
+    if (worker.node(run.value).norm != Norm::kBatch) {
+      for (int i = 0; i < run.count; ++i) {
+        const Vec *grad = grads[i], scale = splat(affine.scale[run.channel + i]);
+        copy(i, [=](int64_t p) SDC_INLINE_LAMBDA { return mask(p, grad[p] * scale); });
+      }
+      return;
+    }
+    const Rows planes{worker.plane(run.value, run.channel), grads.pitch};
+    for (int i = 0, c = run.channel; i < run.count; ++i, ++c) {
+      const Vec *grad = grads[i], *raw = planes[i];
+      const Vec scale = splat(affine.scale[c]), center = splat(affine.center[c]);
+      const Vec slope = splat(affine.slope[c]), offset = splat(affine.offset[c]);
+      copy(i, [=](int64_t p) SDC_INLINE_LAMBDA {
+        return mask(p, grad[p] * scale + ((raw[p] - center) * slope + offset));
+      });
+    }
+  });
+}
+
+SDC_INLINE auto into_windows(const Patch& patch, Rows to, Vec fill) {
+  return [&window = *patch.window, origin = int64_t{patch.origin}, to, fill](int i, auto read)
+             SDC_INLINE_LAMBDA {
+               Vec* cells = to[i];
+               for (const Window::Segment& segment : window.segments) {
+                 Vec* cell = cells + segment.cell;
+                 const int64_t first = origin + segment.position;
+                 for (int64_t j = 0, count = segment.count; j < count; ++j)
+                   cell[j] = read(first + j);
+               }
+               for (const Window::Halo& halo : window.halos) {
+                 const Vec moved = permute(read(origin + halo.position), halo.shift->from);
+                 cells[halo.cell] = keep(halo.shift->lanes, moved, fill);
+               }
+             };
+}
+
+SDC_INLINE auto into_rows(Range positions, Rows to) {
+  return [=](int i, auto read) SDC_INLINE_LAMBDA {
+    Vec* row = to[i];
+    for (int64_t j = 0; j < positions.size(); ++j) row[j] = read(positions.begin + j);
+  };
+}
+
+// Calls step(index, parity) over a range. The parity picks one of two sets of accumulators, which
+// hides the latency of adding to them.
+template <class Step>
+SDC_INLINE void alternate(Range range, Step step) {
+  int64_t p = range.begin;
+  for (; p + 2 <= range.end; p += 2) step(p, 0), step(p + 1, 1);
+  if (p < range.end) step(p, 0);
+}
+
+}  // namespace
+
+void blank_windows(const Window& window, Rows to, int count, float fill) {
+  for (int i = 0; i < count; ++i)
+    for (int cell : window.blanks) to[i][cell] = splat(fill);
+}
+
+void stage_values(const Worker& worker, Run run, const Patch& patch, Rows to, float fill) {
+  with_values(worker, run, splat(fill), into_windows(patch, to, splat(fill)));
+}
+
+void stage_gradients(const Worker& worker, Run run, const Patch& patch, Rows to) {
+  with_gradients(worker, run, into_windows(patch, to, Vec{}));
+}
+
+void stage_winners(const Worker& worker, Run run, const Patch& patch, Rows to) {
+  for (int i = 0; i < run.count; ++i) {
+    const Vec* taps = worker.plane(run.value, worker.node(run.value).channels + run.channel + i);
+    into_windows(patch, to, Vec{})(i, [=](int64_t p) { return taps[p]; });
+  }
+}
+
+void read_values(const Worker& worker, Run run, Range positions, Rows to) {
+  with_values(worker, run, Vec{}, into_rows(positions, to));
+}
+
+void read_gradients(const Worker& worker, Run run, Range positions, Rows to) {
+  with_gradients(worker, run, into_rows(positions, to));
+}
+
+Rows view_values(const Worker& worker, Run run, Range positions, Rows scratch) {
+  if (worker.node(run.value).is_plain())
+    return {worker.plane(run.value, run.channel) + positions.begin, worker.pitch(run.value)};
+  read_values(worker, run, positions, scratch);
+  return scratch;
+}
+
+Rows view_gradients(const Worker& worker, Run run, Range positions, Rows scratch) {
+  const NodePlan& plan = worker.plan.nodes[run.value];
+  if (plan.settled || (worker.node(run.value).norm == Norm::kNone && !plan.live))
+    return {worker.gradient(run.value, run.channel) + positions.begin, plan.pitch};
+  read_gradients(worker, run, positions, scratch);
+  return scratch;
+}
+
+void deposit(const Worker& worker, Run run, Range positions, Rows from) {
+  const Node& node = worker.node(run.value);
+  if (!node.needs_grad) return;
+  const NodePlan& plan = worker.plan.nodes[run.value];
+  const Affine affine = worker.shared.affines[run.value];
+  const Rows grads{worker.gradient(run.value, run.channel) + positions.begin, plan.pitch};
+  // Where nothing depends on the raw results, they may not be there, and any numbers will do.
+  const Rows planes = plan.needs_raw
+                          ? Rows{worker.plane(run.value, run.channel) + positions.begin, plan.pitch}
+                          : from;
+  const uint16_t* live = plan.live ? plan.live + positions.begin : nullptr;
+  dispatch<kActivations>(node.activation, [&](auto kind) SDC_INLINE_LAMBDA {
+    with_mask(live, Vec{}, [&](auto mask) SDC_INLINE_LAMBDA {
+      dispatch<2>(run.overwrite, [&](auto overwrite) SDC_INLINE_LAMBDA {
+        for (int i = 0, c = run.channel; i < run.count; ++i, ++c) {
+          const Vec *given = from[i], *raw = planes[i];
+          const Vec scale = splat(affine.scale[c]), shift = splat(affine.shift[c]);
+          const Vec center = splat(affine.center[c]);
+          Vec *grad = grads[i], plain[2] = {}, weighted[2] = {};
+          alternate({0, positions.size()}, [&](int64_t p, int set) SDC_INLINE_LAMBDA {
+            const Vec z = raw[p];
+            const Vec g = mask(p, chain_rule<decltype(kind)::value>(z * scale + shift, given[p]));
+            plain[set] += g, weighted[set] += g * (z - center);
+            grad[p] = overwrite ? g : grad[p] + g;
+          });
+          if (!plan.summed) continue;
+          Vec both[] = {plain[0] + plain[1], weighted[0] + weighted[1]};
+          const Vec totals = sum_lanes<2>(both);
+          GradientSums& sums = worker.sums[plan.first_channel + c];
+          sums.plain += totals[0], sums.weighted += totals[1];
+        }
+      });
+    });
+  });
+}
+
+void add_moments(const Worker& worker, Run run, Range positions, int strip, bool first) {
+  if (worker.node(run.value).norm != Norm::kBatch || worker.shared.backward) return;
+  const uint16_t* live = worker.plan.nodes[run.value].live;
+  int count = live ? 0 : positions.size() * kLanes;
+  for (int p = positions.begin; live && p < positions.end; ++p) count += std::popcount(live[p]);
+  Moments* moments = worker.shared.moments + int64_t{strip} * worker.plan.widest + run.channel;
+  const Rows planes{worker.plane(run.value, run.channel), worker.pitch(run.value)};
+  with_mask(live, Vec{}, [&](auto mask) SDC_INLINE_LAMBDA {
+    const auto sums_about = [&](const Vec* raw, float pivot) SDC_INLINE_LAMBDA {
+      Vec sum[2] = {}, squares[2] = {};
+      alternate(positions, [&](int64_t p, int set) SDC_INLINE_LAMBDA {
+        const Vec distance = mask(p, raw[p] - pivot);
+        sum[set] += distance, squares[set] += distance * distance;
+      });
+      Vec both[] = {sum[0] + sum[1], squares[0] + squares[1]};
+      return sum_lanes<2>(both);
+    };
+    for (int i = 0; i < run.count; ++i) {
+      Moments& channel = moments[i];
+      if (first || channel.count == 0)
+        channel = {count ? sums_about(planes[i], 0)[0] / count : 0, 0, 0, 0};
+      const Vec totals = sums_about(planes[i], float(channel.pivot));
+      channel.count += count, channel.sum += totals[0], channel.squares += totals[1];
+    }
+  });
+}
+
+}  // namespace sdc

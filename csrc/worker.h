@@ -1,0 +1,104 @@
+// One thread's view of a running plan, and the steps that it can take.
+#pragma once
+
+#include "plan.h"
+#include "tensor.h"
+
+namespace sdc {
+
+// Per channel: value = activation(raw * scale + shift). With g the gradient ahead of the
+// activation, the raw result's gradient is g * scale + (raw - center) * slope + offset.
+struct Affine {
+  const float *scale, *shift, *center, *slope, *offset;
+};
+
+// Of one channel in one strip, about a pivot near the mean so that the variance does not cancel.
+struct Moments {
+  double pivot, count, sum, squares;
+};
+
+// Of g and of g * (raw - center), for one channel on one thread.
+struct GradientSums {
+  double plain, weighted;
+};
+
+// What the threads of a call share.
+struct Shared {
+  const Plan& plan;
+  const Arguments& arguments;
+  bool backward;
+  std::vector<Affine> affines;  // By node.
+  float* coefficients;          // What the affines point to: [5][channel].
+  float *zeros, *ones;          // For channels without a coefficient.
+  Moments* moments;             // [strip][channel of the current node]
+  GradientSums* sums;           // [thread][channel]
+  float* weight_grads;          // [copy - 1][weight]; copy 0 is the gradient itself.
+
+  float* tensor(int index) const { return index < 0 ? nullptr : arguments.tensors[index]; }
+  float* weight_grad(int node, int copy) const {
+    if (copy == 0) return arguments.tensor_grads[plan.graph.nodes[node].weight];
+    return weight_grads + (copy - 1) * plan.trained_weights + plan.nodes[node].weight_offset;
+  }
+};
+
+struct alignas(64) Worker {
+  const Shared& shared;
+  const Plan& plan;
+  int team, member;
+  Vec *arena, *scratch;
+  const Vec** pointers;  // Scratch tables, of plan.scratch_entries each.
+  int* offsets;
+  GradientSums* sums;
+
+  // Where the team is.
+  Vec* saved = nullptr;
+  Range images{}, slice{};
+  int slice_index = 0;
+
+  const Node& node(int index) const { return plan.graph.nodes[index]; }
+  int64_t pitch(int value) const { return plan.nodes[value].pitch; }
+  Vec* plane(int value, int channel) const {
+    const NodePlan& at = plan.nodes[value];
+    return locate(shared.backward ? at.backward : at.forward, at.pitch, channel);
+  }
+  Vec* gradient(int value, int channel) const {
+    return locate(plan.nodes[value].gradient, pitch(value), channel);
+  }
+  // The part of `channels` that the current slice of a node's stage covers.
+  Range sliced(int index, int channels) const {
+    return slice * (channels / plan.graph.stages[plan.nodes[index].stage].width());
+  }
+  float* weight_grad(int index, int strip) const {
+    if (!plan.graph.trains(node(index).weight)) return nullptr;
+    return shared.weight_grad(index, team * plan.nodes[index].strips + strip);
+  }
+
+ private:
+  Vec* locate(const Place& place, int64_t pitch, int channel) const {
+    const int stored = channel - slice.begin * place.slice_factor;
+    return (place.saved ? saved : arena) + place.offset + stored * pitch;
+  }
+};
+
+// Each takes this worker's share of one node, in the current slice.
+void dense_forward(const Worker& worker, int node);
+void dense_backward(const Worker& worker, int node);
+void depthwise_forward(const Worker& worker, int node);
+void depthwise_backward(const Worker& worker, int node);
+void planewise_forward(const Worker& worker, int node);
+void planewise_backward(const Worker& worker, int node);
+
+// Each moves this worker's share of the current images between a tensor and planes.
+void import_input(const Worker& worker, int input);
+void export_output(const Worker& worker, int output);
+void import_output_gradient(const Worker& worker, int output);
+void export_input_gradient(const Worker& worker, int input);
+
+// Points each node's affine at its coefficients, and fills in those that are known up front.
+void prepare_affines(Shared& shared);
+// Each combines what all threads found for some channels of a node.
+void finish_statistics(const Shared& shared, int node, Range channels);
+void finish_gradient_sums(const Shared& shared, int node, Range channels);
+void finish_affine_gradients(const Shared& shared, int node, Range channels);
+
+}  // namespace sdc

@@ -1,0 +1,40 @@
+"""The choice among the builds of the kernels."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+from types import ModuleType
+
+# The extension then shares the OpenMP runtime, and so the threads, that PyTorch has loaded.
+import torch  # noqa: F401
+
+NAMES = ("avx512", "avx2", "generic")
+"""Fastest first."""
+
+
+@functools.cache
+def load(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"._{name}", __package__)
+    except ModuleNotFoundError as error:
+        message = "the C++ kernels are not built; run `pip install -e .` in the source folder"
+        raise ImportError(message) from error
+
+
+@functools.cache
+def supported() -> tuple[str, ...]:
+    """The instruction sets that this CPU has, fastest first."""
+    return tuple(load("generic").supported_instruction_sets())
+
+
+@functools.cache
+def _best_up_to(cap: str) -> str:
+    if cap not in NAMES:
+        raise ValueError(f"SDC_KERNELS_ISA must be one of {', '.join(NAMES)}, not {cap!r}")
+    return next(name for name in NAMES[NAMES.index(cap) :] if name in supported())
+
+
+def current() -> str:
+    return _best_up_to(os.environ.get("SDC_KERNELS_ISA") or NAMES[0])

@@ -1,0 +1,114 @@
+"""Decides how the C++ kernels run a call: which nodes share a stage, how wide its slices are, what
+backward recomputes, and how threads divide the images."""
+
+from __future__ import annotations
+
+import collections
+import os
+from math import ceil
+
+from ..call import Call
+from .graph import Graph, Kind, Node, Run, Stage, lower
+from .tiling import L2_BYTES, apply_tiles, choose_tiles
+
+ROW_TILE = 6
+"""The 1x1 convs' register tile. Slices are multiples of it."""
+MACS_PER_THREAD = 200_000
+"""Less work than this does not pay for waking a thread."""
+CHEAP_MACS = int(os.environ.get("K_CHEAP", 36))
+"""Up to this many per element, recomputing a value beats fetching it from memory."""
+
+
+def _extends(graph: Graph, stage: Stage, node: Node) -> bool:
+    """Whether each slice of the stage yields the same slice of the node."""
+    first = graph.nodes[stage.begin]
+    if stage.projects or Kind.MAX in (first.op, node.op) or not node.is_depthwise:
+        return False
+    if first.op in (Kind.SUM, Kind.MEAN) or (
+        first.op == Kind.DENSE and first.slides and first.macs > CHEAP_MACS
+    ):
+        return False
+    value = node.sources[0].value
+    if value < stage.begin or node.sources != [Run(value, 0, graph.nodes[value].channels)]:
+        return False
+    # Tiles line up for one change of size.
+    members = [*graph.nodes[stage.begin : stage.end], node]
+    return sum(member.stride > 1 for member in members) <= 1
+
+
+def _projects(graph: Graph, stage: Stage, index: int, readers: dict[int, set[int]]) -> bool:
+    """Whether the node is a 1x1 conv that lets the stage's last value exist a slice at a time."""
+    node, last = graph.nodes[index], graph.nodes[index - 1]
+    if stage.projects or node.op != Kind.DENSE or node.slides or readers[index - 1] != {index}:
+        return False
+    if last.op in (Kind.DENSE, Kind.MAX, Kind.MEAN, Kind.SUM):
+        return False
+    # Tiles may differ on the two sides of a stride, even where a 1x1 map stays 1x1.
+    strided = [i for i in range(stage.begin, index) if graph.nodes[i].stride > 1]
+    return all(run.value >= max(strided, default=stage.begin) for run in node.sources)
+
+
+def _find_stages(graph: Graph) -> None:
+    readers: dict[int, set[int]] = collections.defaultdict(set)
+    for index, runs in enumerate([*(node.sources for node in graph.nodes), *graph.outputs]):
+        for run in runs:
+            readers[run.value].add(index)
+    for index, node in enumerate(graph.nodes[graph.inputs :], graph.inputs):
+        stage = graph.stages[-1] if graph.stages else None
+        if stage and _extends(graph, stage, node):
+            stage.end += 1
+        elif stage and _projects(graph, stage, index, readers):
+            stage.end, stage.projects = index + 1, True
+        else:
+            width = node.source_channels if node.is_depthwise else node.channels
+            graph.stages.append(Stage(index, index + 1, [0, width]))
+
+
+def _slice_stage(graph: Graph, stage: Stage, lanes: int) -> None:
+    first, *others = members = graph.nodes[stage.begin : stage.end]
+    if not others:
+        return
+    width = stage.cuts[-1]
+    sliced = members[: len(members) - stage.projects]
+    blocks = ceil(graph.pass_images / (lanes // (graph.tiles[0] * graph.tiles[1])))
+
+    def plane_bytes(node: Node) -> int:
+        return blocks * node.grid.tile_height * node.grid.tile_width * 4 * lanes
+
+    for node in sliced:
+        node.keep = node.macs > CHEAP_MACS
+    unit_bytes = sum(plane_bytes(node) * node.channels // width for node in sliced)
+    # Each slice goes over the narrow values again, so one too thin costs more than it saves.
+    narrow = first.macs if first.op == Kind.DENSE else 0
+    if stage.projects:
+        narrow += members[-1].channels // members[-1].groups
+    factor = sliced[-1].channels // width
+    size = max(
+        float(os.environ.get("K_L2", 0.4)) * L2_BYTES * graph.members / unit_bytes,
+        min(narrow * float(os.environ.get("K_NARROW", 0.75)), int(os.environ.get("K_CAP", 48)))
+        / factor,
+        ROW_TILE / factor,
+    )
+    step = max(ROW_TILE // factor, 1)
+    size = max(round(size / step), 1) * step
+    # Slices that straddle two groups would split into short register tiles.
+    groups = first.groups if first.op == Kind.DENSE and size < width // first.groups else 1
+    span = width // groups
+    steps, count = ceil(span / step), ceil(span / size)
+    edges = [steps * i // count * step for i in range(count)]
+    stage.cuts = [group * span + edge for group in range(groups) for edge in edges] + [width]
+
+
+def schedule(call: Call, lanes: int, threads: int) -> Graph:
+    """Raises NotImplementedError for the few chains that the kernels have no way to run."""
+    graph = lower(call)
+    macs = sum(n.channels * n.grid.height * n.grid.width * (n.macs + 8) for n in graph.nodes)
+    threads = max(min(threads, graph.batch * macs // MACS_PER_THREAD), 1)
+    _find_stages(graph)
+    choose_tiles(graph, lanes, threads)
+    apply_tiles(graph)
+    graph.teams = min(ceil(graph.batch / graph.pass_images), threads)
+    graph.members = threads // graph.teams
+    for stage in graph.stages:
+        _slice_stage(graph, stage, lanes)
+    return graph

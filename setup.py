@@ -1,0 +1,86 @@
+"""Builds the C++ kernels once for each instruction set, with ninja."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pybind11
+from ninja import ninja_syntax
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+# An instruction set also needs its vector width in csrc/simd.h and its test in csrc/module.cpp.
+INSTRUCTION_SETS: dict[str, list[str]] = {"generic": []}
+if sysconfig.get_platform().endswith("x86_64"):
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
+    INSTRUCTION_SETS["avx512"] = ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+
+FLAGS = [
+    *("-std=c++20", "-O2", "-fPIC", "-fopenmp", "-fvisibility=hidden"),
+    *("-ffp-contract=fast", "-fno-math-errno", "-ftree-vectorize", "-Wall", "-Wextra"),
+]
+# Each module must call its own copies of the standard library's templates, never those that were
+# compiled for another instruction set.
+LINK_FLAGS = ["-shared", "-fopenmp", "-Wl,-Bsymbolic"]
+
+
+class NinjaBuild(build_ext):
+    def build_extensions(self) -> None:
+        folder = Path(self.build_temp).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        compiler = os.environ.get("CXX", "c++")
+        extra = os.environ.get("CXXFLAGS", "")
+        includes = [pybind11.get_include(), sysconfig.get_path("include")]
+        flags = shlex.join([*FLAGS, *(f"-isystem{path}" for path in includes)])
+        with (folder / "build.ninja").open("w") as file:
+            writer = ninja_syntax.Writer(file)
+            command = f"{compiler} {flags} $target {extra} -MMD -MF $out.d -c $in -o $out"
+            writer.rule("compile", command, "compiling $out", depfile="$out.d", deps="gcc")
+            command = f"{compiler} $in {shlex.join(LINK_FLAGS)} {extra} -o $out"
+            writer.rule("link", command, "linking $out")
+            for extension in self.extensions:
+                name = extension.name.rpartition(".")[2]
+                target = shlex.join([f"-DSDC_MODULE={name}", *extension.extra_compile_args])
+                objects = [f"{name}/{Path(source).stem}.o" for source in extension.sources]
+                for source, built in zip(extension.sources, objects, strict=True):
+                    path = str(Path(source).resolve())
+                    writer.build(built, "compile", path, variables={"target": target})
+                writer.build(f"{name}.so", "link", objects)
+        if subprocess.run([sys.executable, "-m", "ninja", "-C", folder], check=False).returncode:
+            raise CompileError(
+                "the C++ kernels did not build; the compiler's messages are above. They need "
+                f"GCC 12 or Clang 14, or later, with OpenMP. CXX is {compiler!r}."
+            )
+        for extension in self.extensions:
+            destination = Path(self.get_ext_fullpath(extension.name))
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            # A process that has the old file loaded must not see it change.
+            destination.unlink(missing_ok=True)
+            shutil.copy(folder / f"{extension.name.rpartition('.')[2]}.so", destination)
+
+
+setup(
+    packages=[
+        *find_packages(include=["sdc_kernels*"]),
+        "sdc_models",
+        *(f"sdc_models.{name}" for name in find_packages("models")),
+    ],
+    package_dir={"sdc_kernels": "sdc_kernels", "sdc_models": "models"},
+    ext_modules=[
+        Extension(
+            f"sdc_kernels.cpu._{name}",
+            sorted(path.as_posix() for path in Path("csrc").glob("*.cpp")),
+            depends=sorted(path.as_posix() for path in Path("csrc").glob("*.h")),
+            extra_compile_args=flags,
+        )
+        for name, flags in INSTRUCTION_SETS.items()
+    ],
+    cmdclass={"build_ext": NinjaBuild},
+)
