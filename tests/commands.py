@@ -1,0 +1,77 @@
+"""Runs the sdc command in this process, and makes small data for it."""
+
+import json
+
+import nibabel
+import numpy as np
+import torch
+from click.testing import CliRunner
+from PIL import Image
+
+from sdc_models.cli import sdc
+
+TINY_OPTIONS = ["widths=6,12", "repeats=1,1", "strides=1,2", "stem_width=6", "input_size=8"]
+TINY = [*(f"--option={option}" for option in TINY_OPTIONS), "--device=cpu"]
+COLOURS = {"blue": (30, 40, 220), "green": (30, 200, 40), "red": (220, 40, 30)}
+
+
+def invoke(*arguments, status=0):
+    result = CliRunner().invoke(sdc, [str(a) for a in arguments], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def run(*arguments):
+    return invoke(*arguments).stdout
+
+
+def run_json(*arguments):
+    return json.loads(run(*arguments, "--json"))
+
+
+def refused(*arguments):
+    return invoke(*arguments, status=1).stderr
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def saved(path):
+    return torch.load(path, weights_only=True)
+
+
+def assert_same_bits(folder, other):
+    for name in "last.pt", "best.pt":
+        ours, theirs = saved(folder / name)["model"], saved(other / name)["model"]
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    for key in "epoch", "loss", "val_loss", "accuracy":
+        assert [m[key] for m in metrics(folder)] == [m[key] for m in metrics(other)]
+
+
+def write_pictures(root, count=10, colours=COLOURS):
+    """A folder for each class, of noisy pictures of its colour in mixed sizes."""
+    rng = np.random.default_rng(count)
+    for name, colour in colours.items():
+        (root / name).mkdir(parents=True)
+        for index in range(count):
+            pixels = rng.normal(colour, 25, (*rng.integers(6, 20, 2), 3)).clip(0, 255)
+            Image.fromarray(pixels.astype(np.uint8)).save(root / name / f"{index}.png")
+    return root
+
+
+def write_case(folder, shape=(13, 18, 5), enhancing=4, affine=None, modern=False):
+    """An MRI case whose FLAIR, divided by 100, is one more than its class. Returns its labels."""
+    classes = np.zeros(shape, np.uint8)
+    classes[2:9, 3:12, 1:4], classes[3:7, 4:9, 1:3], classes[4:6, 5:7, 2] = 2, 3, 1
+    labels = np.where(classes == 3, enhancing, classes).astype(np.uint8)
+    noise = np.random.default_rng(0).integers(1, 50, (3, *shape)).astype(np.int16)
+    volumes = [100 * (classes.astype(np.int16) + 1), *noise, labels]
+    parts = ["-t2f", "-t1n", "-t1c", "-t2w", "-seg"]
+    if not modern:
+        parts = ["_flair", "_t1", "_t1ce", "_t2", "_seg"]
+    folder.mkdir(parents=True)
+    for part, voxels in zip(parts, volumes, strict=True):
+        image = nibabel.Nifti1Image(voxels, np.eye(4) if affine is None else affine)
+        nibabel.save(image, folder / f"{folder.name}{part}.nii.gz")
+    return labels
