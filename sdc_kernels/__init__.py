@@ -1,6 +1,23 @@
 """Fused depthwise convolution kernels for PyTorch."""
 
+from . import functional
 from .backends import use_backend
+from .blocks import DPDBlock, PSDBlock, SdcBlock
+from .fusion import explain, freeze, fuse, unfuse
+from .layers import DepthwiseConv2d, ReorderGroupConv1x1, SuccessiveDepthwiseConv2d
 
 __version__ = "0.1.0"
-__all__ = ["use_backend"]
+__all__ = [
+    "DPDBlock",
+    "DepthwiseConv2d",
+    "PSDBlock",
+    "ReorderGroupConv1x1",
+    "SdcBlock",
+    "SuccessiveDepthwiseConv2d",
+    "explain",
+    "freeze",
+    "functional",
+    "fuse",
+    "unfuse",
+    "use_backend",
+]

@@ -15,7 +15,7 @@ from torch import Tensor
 from .call import Call
 
 _MODULES = {"cpu": ".cpu.executor", "triton": ".gpu.executor"}
-_BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
+BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
 BACKENDS = (*_MODULES, "reference")
 
 
@@ -83,6 +83,10 @@ def use_backend(name: str) -> Iterator[None]:
         _forced.name = previous
 
 
+def forced_backend() -> str | None:
+    return _forced.name
+
+
 @functools.cache
 def load(name: str) -> Executor | None:
     """Imports an executor on first use. Only Triton may be absent; a missing build raises."""
@@ -95,7 +99,7 @@ def choose(call: Call) -> Choice:
     forced = _forced.name
     if forced == "reference":
         return Choice(None, "the reference back end is forced")
-    name = forced or _BY_DEVICE.get(call.device.type)
+    name = forced or BY_DEVICE.get(call.device.type)
     if name is None:
         return Choice(None, f"there are no kernels for {call.device.type} tensors")
     if call.shapes[0].batch == 0:

@@ -78,7 +78,7 @@ def _value_dtypes(
     return tuple(dtypes)
 
 
-def _checked_call(
+def checked_call(
     chain: Chain, operands: Sequence[Tensor], autocast: torch.dtype | None, grad: bool
 ) -> Call:
     inputs, tensors = operands[: chain.inputs], operands[chain.inputs :]
@@ -111,18 +111,21 @@ _calls: weakref.WeakKeyDictionary[Chain, dict[Hashable, Call]] = weakref.WeakKey
 _calls_lock = threading.Lock()
 
 
+def autocast_dtype(kind: str) -> torch.dtype | None:
+    casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if casts else None
+
+
 def describe_call(chain: Chain, operands: Sequence[Tensor]) -> Call:
     """Checks the operands (inputs, then tensors), raising ValueError or TypeError on a bad one."""
-    kind = operands[0].device.type
-    casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    autocast = torch.get_autocast_dtype(kind) if casts else None
+    autocast = autocast_dtype(operands[0].device.type)
     grad = torch.is_grad_enabled()
     traits = [(t.shape, t.dtype, t.device, t.requires_grad) for t in operands]
     key = (autocast, grad, is_channels_last(operands[0]), *traits)
     known = _calls.setdefault(chain, {})
     call = known.get(key)
     if call is None:
-        call = _checked_call(chain, operands, autocast, grad)
+        call = checked_call(chain, operands, autocast, grad)
         with _calls_lock:
             if len(known) >= CALLS_KEPT_PER_CHAIN:
                 del known[next(iter(known))]

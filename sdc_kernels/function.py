@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 from . import reference
 from .backends import Executor, choose
@@ -29,26 +30,32 @@ class ChainFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         statistics, saved, *operands = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or any(map(_is_batched, grads)):
             return None, None, *_differentiable_backward(ctx.call, operands, grads[1:])
         return None, None, *ctx.executor.backward(ctx.call, operands, statistics, saved, grads[1:])
+
+
+def _is_batched(grad: Tensor | None) -> bool:
+    """True under ``is_grads_batched`` and ``vmap``, where a gradient has no memory of its own."""
+    return grad is not None and not torch._C._has_storage(grad)
 
 
 def _differentiable_backward(
     call: Call, operands: Sequence[Tensor], grad_outputs: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    """Serves ``create_graph=True`` by running the definition again."""
+    """Serves ``create_graph=True`` and batched gradients by running the definition again."""
     chain = call.chain
     links = enumerate(chain.links, chain.inputs)
     dtype = next((call.dtypes[v] for v, link in links if isinstance(link.op, Conv)), torch.float32)
     # Aliases keep a tensor that fills two slots from getting its whole gradient twice.
-    operands = [operand.view_as(operand) for operand in operands]
-    with torch.autocast(call.device.type, dtype, enabled=dtype.itemsize == 2):
+    with torch.enable_grad(), torch.autocast(call.device.type, dtype, enabled=dtype.itemsize == 2):
+        operands = [operand.view_as(operand) for operand in operands]
         outputs, _ = reference.run(chain, operands)
     pairs = [(y, g) for y, g in zip(outputs, grad_outputs, strict=True) if g is not None]
     wanted = [t for t, needed in zip(operands, call.needs_grad, strict=True) if needed]
     ys, gs = [y for y, _ in pairs], [g for _, g in pairs]
-    found = iter(torch.autograd.grad(ys, wanted, gs, create_graph=True, allow_unused=True))
+    again = torch.is_grad_enabled()
+    found = iter(torch.autograd.grad(ys, wanted, gs, create_graph=again, allow_unused=True))
     return [next(found) if needed else None for needed in call.needs_grad]
 
 
@@ -79,6 +86,22 @@ def update_running_statistics(
         torch._foreach_lerp_(running, observed, momenta)
 
 
+def needs_standard_ops() -> bool:
+    """Whether a tracer or a transform is at work, which would not see inside the kernels."""
+    return (
+        torch.compiler.is_exporting()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or (torch._C._len_torch_dispatch_stack() > 0 and _is_tracing_dispatch())
+    )
+
+
+def _is_tracing_dispatch() -> bool:
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.PROXY, keys.FAKE))
+
+
 def run_chain(
     chain: Chain, operands: Sequence[Tensor], norms: Sequence[nn.BatchNorm2d] = ()
 ) -> Sequence[Tensor]:
@@ -86,10 +109,24 @@ def run_chain(
 
     ``norms`` are the modules behind ``chain.batch_normed``, whose running statistics to update.
     """
-    call = describe_call(chain, operands)
-    executor = choose(call).executor
-    if executor is None:
+    if needs_standard_ops():
         outputs, statistics = reference.run(chain, operands)
+        widths = [norm.num_features for norm in norms]
+        update_running_statistics(norms, statistics, widths, empty=operands[0].size(0) == 0)
+        return outputs
+    call = describe_call(chain, operands)
+    return run_call(call, choose(call).executor, operands, norms)
+
+
+def run_call(
+    call: Call,
+    executor: Executor | None,
+    operands: Sequence[Tensor],
+    norms: Sequence[nn.BatchNorm2d],
+) -> Sequence[Tensor]:
+    """The rest of ``run_chain``, for a caller that has chosen the executor itself."""
+    if executor is None:
+        outputs, statistics = reference.run(call.chain, operands)
     elif call.differentiable:
         statistics, *outputs = ChainFunction.apply(executor, call, *operands)
     else:

@@ -1,0 +1,87 @@
+"""A fused forward under ``torch.compile``. Imported only while compiling.
+
+Dynamo cannot trace the planner, so planning happens outside it. Dynamo then reads the settings that
+the plan relied on, which makes it guard them, and traces the plan's generated function.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import compiled
+from .guard import has_global_hooks, hooks_of
+from .install import FusedForward
+from .plan import Plan
+from .segments import Segment
+from .symbols import CONSTANTS
+from .trace import Signature, describe_arguments
+
+_serials = itertools.count()
+
+
+class _CompiledPlan:
+    def __init__(self, forward: FusedForward, plan: Plan) -> None:
+        self.plan = plan
+        for segment in plan.segments:
+            segment.text = compiled.encode(segment.chain)
+        modules = {id(vars(module)): module for module in forward.module.modules()}
+        self.settings, self.children = [], []
+        for read, name, value in plan.guard.facts:
+            module = modules.get(id(getattr(read, "__self__", None)))
+            if module is not None and name == "_modules":
+                self.children.append((module, list(value.values())))
+            elif module is not None and name in vars(module) and _is_setting(value):
+                self.settings.append((module, name, value))
+        self.unhooked = [module for module in modules.values() if not any(hooks_of(module))]
+
+    def is_current(self) -> bool:
+        current = True
+        for module, name, value in self.settings:
+            current = current and getattr(module, name) == value
+        for module, children in self.children:
+            current = current and len(module._modules) == len(children)
+            for child, known in zip(module._modules.values(), children, strict=False):
+                current = current and child is known
+        for module in self.unhooked:
+            current = current and not (module._forward_hooks or module._forward_pre_hooks)
+        return current
+
+
+def _is_setting(value: Any) -> bool:
+    return all(map(_is_setting, value)) if type(value) is tuple else type(value) in CONSTANTS
+
+
+@torch.compiler.assume_constant_result
+def _plan_name(forward: FusedForward, signature: Signature) -> str:
+    """Keeps a plan in an attribute, which is something that Dynamo can follow and guard."""
+    for name, kept in vars(forward).items():
+        if isinstance(kept, _CompiledPlan) and kept.plan.signature == signature:
+            if kept.plan.guard.holds():
+                return name
+    name = f"compiled{next(_serials)}"
+    setattr(forward, name, _CompiledPlan(forward, forward.make_plan(signature)))
+    return name
+
+
+def run_compiling(forward: FusedForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    values = (*args, *kwargs.values())
+    tensors: list[Tensor] = []
+    # Dynamo may make a number symbolic, and a plan needs its value.
+    numbers = [value for value in values if type(value) in (int, float)]
+    description = None if numbers or has_global_hooks() else describe_arguments(values, tensors)
+    if description is not None:
+        kept = getattr(forward, _plan_name(forward, (description, *kwargs)))
+        if kept.is_current() and kept.plan.run is not None:
+            return kept.plan.run(*tensors)
+    return type(forward.module).forward(forward.module, *args, **kwargs)
+
+
+def run_segment(segment: Segment, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    places = zip(segment.fetch.spaces, segment.fetch.names, strict=True)
+    tensors = [space[name] for space, name in places]
+    return compiled.run_chain(segment.text, [*inputs, *tensors], segment.norms)

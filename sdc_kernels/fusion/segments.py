@@ -1,0 +1,102 @@
+"""Runs one region: as a chain where an executor takes the call, and otherwise as it was written."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import choose, forced_backend
+from ..call import describe_call
+from ..frozen import FrozenChain
+from ..function import run_call
+from . import codegen
+from .guard import Fetch
+from .regions import Region
+from .trace import ORDINARY
+
+
+class Segment:
+    def __init__(self, region: Region) -> None:
+        self.region, self.chain = region, region.chain
+        self.fetch, self.norms = Fetch(region.places), region.norms
+        self.overwrites = region.overwrites
+        self.flat = [index for index, node in enumerate(region.outputs) if node.flat]
+        self.text = ""
+        """The chain as the custom ops take it. Filled in for ``torch.compile``."""
+        self.fused, self.outcome = False, ""
+        """What the latest call did, for ``explain``."""
+
+    @functools.cached_property
+    def plain(self) -> Callable[..., Sequence[Tensor]]:
+        region = self.region
+        statements = [(node, None) for node in region.nodes]
+        return codegen.build(region.arguments, statements, region.outputs)
+
+    def __call__(self, *arguments: Any) -> Sequence[Tensor]:
+        outputs = self.run(arguments[: self.chain.inputs])
+        if outputs is None:
+            return self.plain(*arguments)
+        if self.flat:
+            outputs = [y.flatten(1) if i in self.flat else y for i, y in enumerate(outputs)]
+        return outputs
+
+    def decline(self, reason: object) -> None:
+        self.fused, self.outcome = False, str(reason)
+
+    def unsuited(self, error: Exception) -> None:
+        """The original calls either cope, as by broadcasting, or raise PyTorch's own error."""
+        if forced_backend() not in (None, "reference"):
+            raise error
+        self.decline(error)
+
+    def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        if torch.compiler.is_dynamo_compiling():
+            from .compiling import run_segment
+
+            return run_segment(self, inputs)
+        if not ORDINARY.issuperset(map(type, inputs)):
+            self.unsuited(TypeError("an input is not an ordinary tensor"))
+            return None
+        return self.run_ordinary(inputs)
+
+    def run_ordinary(self, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        operands = [*inputs, *self.fetch()]
+        try:
+            call = describe_call(self.chain, operands)
+        except (ValueError, TypeError) as error:
+            self.unsuited(error)
+            return None
+        if any(call.dtypes[new] != call.dtypes[old] for new, old in self.overwrites):
+            self.decline("an in-place operation mixes dtypes")
+            return None
+        executor, self.outcome = choose(call)
+        self.fused = executor is not None
+        if executor is None and forced_backend() != "reference":
+            return None
+        return run_call(call, executor, operands, self.norms)
+
+
+class FrozenSegment(Segment):
+    """Holds folded copies of the weights."""
+
+    def __init__(self, region: Region) -> None:
+        super().__init__(region)
+        # A Linear's weight becomes that of a 1x1 conv.
+        tensors = [t[:, :, None, None] if t.dim() == 2 else t for t in self.fetch()]
+        with torch.inference_mode(False):
+            self.frozen = FrozenChain(self.chain, tensors)
+
+    def run_ordinary(self, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+        try:
+            if not self.outcome:
+                call = describe_call(self.frozen.chain, [*inputs, *self.frozen.tensors])
+                executor, self.outcome = choose(call)
+                self.fused = executor is not None
+            return self.frozen(*inputs)
+        except (ValueError, TypeError) as error:
+            self.unsuited(error)
+            return None
