@@ -14,7 +14,7 @@ from .depthwise import depthwise_backward
 from .gradients import GradientPlanner
 from .grouped import grouped_backward
 from .launch import Buffer
-from .planner import Setting, any_channels_last, has_wide_loads, is_depthwise
+from .planner import Setting, any_channels_last, is_depthwise
 from .program import Program
 from .records import Gradient, WeightTotals
 
@@ -131,10 +131,10 @@ class _BackwardPlanner(GradientPlanner):
         group_out = op.channels // op.groups
         strands = self.strands(sources)
         inputs = [self.raws[s.values[0]] for s in strands if s.values[0] < self.chain.inputs]
-        wide = has_wide_loads(shape, gradient.maps, *inputs)
+        large = self.takes_large_tiles(value, gradient.maps, *inputs)
 
         def weight_tiling(width: int) -> tuple[tiling.Product, int]:
-            tile = tiling.over_pixels(group_out, width * taps, wide)
+            tile = tiling.over_pixels(group_out, width * taps, large)
             down = tiling.blocks(group_out, tile.rows)
             return tile, op.groups * down * tiling.blocks(width * taps, tile.columns)
 
@@ -147,7 +147,7 @@ class _BackwardPlanner(GradientPlanner):
             piece = self.piece(strand, op.groups, group_in, self.value(source) if totals else None)
             share_tile, share_across = weight_tiling(piece.width)
             share_programs = share_across * share_parts if totals else 0
-            tile = tiling.over_channels(piece.width, group_out * taps, wide)
+            tile = tiling.over_channels(piece.width, group_out * taps, large)
             across = op.groups * tiling.blocks(piece.width, tile.rows)
             sink, parts = None, 0
             if self.call.value_needs_grad[source]:

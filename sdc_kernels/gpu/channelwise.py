@@ -3,9 +3,6 @@
 A launch covers ``count`` channels. Each operand has a table that says which of its own those are.
 """
 
-# Triton joins tuples with +, and cannot unpack one into another.
-# ruff: noqa: RUF005
-
 import triton
 import triton.language as tl
 
@@ -65,7 +62,7 @@ def channelwise_forward(
     for i in tl.static_range(len(sources)):
         channels += (lookup(source_tables[i], index, live),)
         factors += (stages.affine(sources[i].norm, channels[i], live),)
-    moments = stages.no_moments(CHANNELS, PIXELS)
+    moments = stages.no_moments(CHANNELS, PIXELS, PIXELS)
     tiles = tile_count(shape.batch * shape.out_area, PIXELS)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         image, pixel, valid = locate(tile, shape.batch, shape.out_area, PIXELS)
@@ -86,7 +83,8 @@ def channelwise_forward(
                 else:
                     term = channels[j], image, pixel, shape.area, mask
                     z += stages.read(sources[j], factors[j], term)
-        moments = stages.write(result, result_factors, at, z, moments, tile == tl.program_id(1))
+        first = tile == tl.program_id(1)
+        moments = stages.write(result, result_factors, at, valid, z, moments, first)
     stages.save_moments(result, channel, live, moments)
 
 
@@ -184,7 +182,7 @@ def mean_forward(
     source_channel = lookup(source_table, index, live)
     factors = stages.affine(source.norm, source_channel, live)
     result_factors = stages.affine(result.value.norm, channel, live)
-    moments = stages.no_moments(CHANNELS, 1)
+    moments = stages.no_moments(CHANNELS, 1, 1)
     for number in range(tl.program_id(1), shape.batch, tl.num_programs(1)):
         image = tl.full((1, 1), number, tl.int32)
         total = tl.full((CHANNELS, PIXELS), 0.0, tl.float32)
@@ -194,7 +192,8 @@ def mean_forward(
             total += stages.read(source, factors, origin)
         z = tl.sum(total, 1, keep_dims=True) / shape.area
         at = channel, image, 0, 1, live
-        moments = stages.write(result, result_factors, at, z, moments, number == tl.program_id(1))
+        first = number == tl.program_id(1)
+        moments = stages.write(result, result_factors, at, image >= 0, z, moments, first)
     stages.save_moments(result, channel, live, moments)
 
 

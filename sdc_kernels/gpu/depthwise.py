@@ -4,9 +4,6 @@ Each lane takes a cell: ``ROWS`` outputs, one above another. Their windows overl
 loads and normalises each input once for all of them and keeps it in a register.
 """
 
-# Triton joins tuples with +, and cannot unpack one into another.
-# ruff: noqa: RUF005
-
 import triton
 import triton.language as tl
 
@@ -24,10 +21,15 @@ def _taps(weight: tl.tensor, channel: tl.tensor, live: tl.tensor, TAPS: tl.const
 
 
 @triton.jit
-def _place(maps: tl.tuple, y: tl.tensor, x: tl.tensor) -> tl.tuple:
+def _place(maps: tl.tuple, y: tl.tensor, x: tl.tensor, ACROSS: tl.constexpr) -> tl.tuple:
+    """The place of pixel (y, x + ACROSS), written to cost few instructions.
+
+    As unsigned numbers, pixels before the map are beyond it too. Added in 64 bits, ``ACROSS``
+    becomes part of the load instruction.
+    """
     channel, image, mask, height, width = maps
-    mask = mask & ((y >= 0) & (y < height)) & ((x >= 0) & (x < width))
-    return channel, image, y * width + x, height * width, mask
+    mask = mask & (y.to(tl.uint32) < height) & ((x + ACROSS).to(tl.uint32) < width)
+    return channel, image, (y * width + x).to(tl.int64) + ACROSS, height * width, mask
 
 
 @triton.jit
@@ -56,7 +58,7 @@ def depthwise_forward(
     start = tl.full((CHANNELS, PIXELS), 0.0, tl.float32)
     if bias is not None:
         start += stages.per_channel(bias, channel, live)
-    moments = stages.no_moments(CHANNELS, PIXELS)
+    moments = stages.no_moments(CHANNELS, PIXELS, PIXELS)
     cells = tile_count(shape.out_height, ROWS) * shape.out_width
     tiles = tile_count(shape.batch * cells, PIXELS)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
@@ -68,15 +70,16 @@ def depthwise_forward(
         window: tl.tuple = ()
         for i in tl.static_range((ROWS - 1) * S + K):
             for j in tl.static_range(K):
-                at = _place(inputs, y * S + (i - shape.top), x * S + (j - shape.left))
+                at = _place(inputs, y * S + (i - shape.top), x * S, j - shape.left)
                 window += (stages.read(source, factors, at),)
         for row in tl.static_range(ROWS):
             z = start
             for tap in tl.static_range(K * K):
                 z += taps[tap] * window[row * S * K + tap]
-            at = _place(outputs, y + row, x)
+            at = _place(outputs, y + row, x, 0)
             first = (tile == tl.program_id(1)) & (row == 0)
-            moments = stages.write(result, result_factors, at, z, moments, first)
+            exists = valid & (y + row < shape.out_height)
+            moments = stages.write(result, result_factors, at, exists, z, moments, first)
     stages.save_moments(result, channel, live, moments)
 
 
@@ -122,7 +125,7 @@ def _gradient_window(
     window: tl.tuple = ()
     for i in tl.static_range(_reach(shape.kernel, shape.stride, shape.top, ROWS)):
         for j in tl.static_range(_reach(shape.kernel, shape.stride, shape.left, 1)):
-            window += (stages.read_gradient(gradient, factors, _place(outputs, y + i, x + j)),)
+            window += (stages.read_gradient(gradient, factors, _place(outputs, y + i, x, j)),)
     return window
 
 
@@ -206,7 +209,7 @@ def depthwise_backward(
         places: tl.tuple = ()
         for i in tl.static_range(ROWS * S):
             for j in tl.static_range(S):
-                places += (_place(inputs, y * S + i, x * S + j),)
+                places += (_place(inputs, y * S + i, x * S, j),)
         window = _gradient_window(gradient, factors, outputs, y, x, shape, ROWS)
         if shares is not None:
             xs: tl.tuple = ()

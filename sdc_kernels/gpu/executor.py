@@ -17,6 +17,7 @@ from .backward import Backward, plan_backward
 from .forward import plan_forward
 from .launch import ALIGNMENT, INTERPRETED
 from .planner import Setting, is_depthwise, memory_format
+from .program import Program
 
 _DTYPES = {torch.float32, torch.float16, torch.bfloat16}
 _MOST_ELEMENTS = 2**30
@@ -41,6 +42,9 @@ class Plans:
         if channels_last not in self.backwards:
             self.backwards[channels_last] = plan_backward(self.setting, channels_last)
         return self.backwards[channels_last]
+
+    def programs(self) -> list[Program]:
+        return [self.forward, *(plan.program for plan in self.backwards.values())]
 
 
 def describe() -> str:
@@ -104,11 +108,12 @@ def _dense(x: Tensor, channels_last: bool) -> Tensor:
     return x.clone() if x.data_ptr() % ALIGNMENT else x
 
 
-def _prepare(call: Call, operands: Sequence[Tensor]) -> tuple[Plans, list[Tensor]]:
+def prepare(call: Call, operands: Sequence[Tensor]) -> tuple[Plans, list[Tensor]]:
     """The plans, and the operands as their kernels read them."""
     inputs, tensors = operands[: call.chain.inputs], operands[call.chain.inputs :]
     layouts = tuple(map(is_channels_last, inputs))
-    tf32 = torch.backends.cudnn.conv.fp32_precision == "tf32" and not torch.version.hip
+    precision = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    tf32 = precision == "tf32" and not torch.version.hip
     key = "triton", layouts, tf32
     if key not in call.plans:
         dtypes = tuple(operand.dtype for operand in operands)
@@ -117,7 +122,7 @@ def _prepare(call: Call, operands: Sequence[Tensor]) -> tuple[Plans, list[Tensor
 
 
 def forward(call: Call, operands: Sequence[Tensor]) -> tuple[list[Tensor], Tensor, Tensor]:
-    plans, given = _prepare(call, operands)
+    plans, given = prepare(call, operands)
     statistics, saved, *outputs = plans.forward.run(given)
     return outputs, statistics, saved
 
@@ -129,7 +134,7 @@ def backward(
     saved: Tensor,
     grad_outputs: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
-    plans, given = _prepare(call, operands)
+    plans, given = prepare(call, operands)
     given += statistics.contiguous(), _dense(saved, channels_last=False)
     layouts = tuple(None if g is None else is_channels_last(g) for g in grad_outputs)
     for value, grad, layout in zip(call.chain.outputs, grad_outputs, layouts, strict=True):

@@ -188,7 +188,7 @@ class GradientPlanner(Planner):
         return Gradient(maps, norm, self.raw(value) if batch else None, terms)
 
     def total_later(self, weight: WeightTotals) -> None:
-        """Nothing reads a weight's gradient, so its sum can wait to share the next norm's launch."""
+        """Nothing reads a weight's gradient, so its sum waits to share the next norm's launch."""
         self.add_totals()
         self._waiting = weight
 

@@ -83,7 +83,7 @@ def grouped_forward(
     channel = group * group_out + index
     rows = weight + channel * (group_in * shape.kernel * shape.kernel)
     factors = stages.affine(result.value.norm, channel, live)
-    moments = stages.no_moments(CHANNELS, 1)
+    moments = stages.no_moments(CHANNELS, PIXELS, 1)
     tiles = tile_count(shape.batch * shape.out_area, PIXELS)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         where = locate(tile, shape.batch, shape.out_area, PIXELS)
@@ -93,7 +93,7 @@ def grouped_forward(
         if bias is not None:
             z += stages.per_channel(bias, channel, live)
         at = channel, where[0], where[1], shape.out_area, live & where[2]
-        moments = stages.write(result, factors, at, z, moments, tile == tl.program_id(1))
+        moments = stages.write(result, factors, at, where[2], z, moments, tile == tl.program_id(1))
     stages.save_moments(result, channel, live, moments)
 
 

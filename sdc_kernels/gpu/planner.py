@@ -62,11 +62,6 @@ def geometry(source: Shape, result: Shape, op: Op | None = None) -> Geometry:
     )
 
 
-def has_wide_loads(shape: Geometry, *maps: Maps) -> bool:
-    whole_vectors = isinstance(shape.area, Area) and shape.area.divisor > 1
-    return whole_vectors and not any_channels_last(*maps)
-
-
 def any_channels_last(*maps: Maps) -> bool:
     return any(each.channels_last.value for each in maps)
 
@@ -217,6 +212,12 @@ class Planner:
             return "ieee" if INTERPRETED else "bf16"
         return "tf32" if self.setting.tf32 else "ieee"
 
+    def takes_large_tiles(self, value: int, *maps: Maps) -> bool:
+        """Scalar loads need registers for every address, and so does a product in full fp32."""
+        area = self.geometry(value).area
+        vectors = isinstance(area, Area) and area.divisor > 1 and not any_channels_last(*maps)
+        return vectors and self.dot_math(value) != "ieee"
+
     def geometry(self, value: int) -> Geometry:
         link = self.link(value)
         return geometry(self.shapes[link.sources[0]], self.shapes[value], link.op)
@@ -305,9 +306,9 @@ class Planner:
             self.piece(strand, op.groups, group_in, self.value(strand.values[0]))
             for strand in self.strands(sources)
         )
-        wide = has_wide_loads(shape, result.value.raw, *(piece.value.raw for piece in pieces))
+        large = self.takes_large_tiles(value, result.value.raw, *(p.value.raw for p in pieces))
         depth = max(piece.width for piece in pieces) * op.kernel**2
-        tile = tiling.over_channels(group_out, depth, wide)
+        tile = tiling.over_channels(group_out, depth, large)
         across = op.groups * tiling.blocks(group_out, tile.rows)
         parts = tiling.parts(tiling.blocks(self.samples(value), tile.columns), across)
         self.launch(

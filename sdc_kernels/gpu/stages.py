@@ -69,9 +69,11 @@ def _gathered(total: tl.tensor, x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def no_moments(CHANNELS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+def no_moments(CHANNELS: tl.constexpr, PIXELS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
+    """The pivot, count, total and squares before the first tile."""
     zeros = tl.full((CHANNELS, LANES), 0.0, tl.float32)
-    return tl.full((CHANNELS, 1), 0.0, tl.float32), zeros, zeros, zeros
+    count = tl.full((1, PIXELS), 0.0, tl.float32)
+    return tl.full((CHANNELS, 1), 0.0, tl.float32), count, zeros, zeros
 
 
 @triton.jit
@@ -79,33 +81,36 @@ def write(
     result: Result,
     factors: tl.tuple,
     at: tl.tuple,
+    valid: tl.tensor,
     z: tl.tensor,
     moments: tl.tuple,
     first: tl.tensor,
 ) -> tl.tuple:
-    """Stores a tile and adds it to the moments. ``first`` marks the program's first tile."""
+    """Stores a tile and adds it to the moments.
+
+    ``valid`` is the row of pixels that exist, and ``first`` marks the program's first tile.
+    """
     z = _finished(result.value, factors, z).to(result.value.raw.data.dtype.element_ty)
     store(result.value.raw, at, z)
     if result.moments is not None:
         pivot, count, total, squares = moments
         z = tl.where(at[4], z.to(tl.float32), 0.0)
-        ones = tl.broadcast_to(at[4], z.shape).to(tl.float32)
+        ones = valid.to(tl.float32)
         # Sums are taken about the first tile's mean, so that a large mean does not cancel.
         if first:
-            seen = tl.sum(ones, 1, keep_dims=True)
-            pivot = tl.sum(z, 1, keep_dims=True) / tl.maximum(seen, 1.0)
+            pivot = tl.sum(z, 1, keep_dims=True) / tl.sum(ones)
         z = tl.where(at[4], z - pivot, 0.0)
-        moments = pivot, _gathered(count, ones), _gathered(total, z), _gathered(squares, z * z)
+        moments = pivot, count + ones, _gathered(total, z), _gathered(squares, z * z)
     return moments
 
 
 @triton.jit
 def save_moments(result: Result, channel: tl.tensor, live: tl.tensor, moments: tl.tuple) -> None:
     if result.moments is not None:
-        count = tl.sum(moments[1], 1, keep_dims=True)
+        count = tl.sum(moments[1])
         total = tl.sum(moments[2], 1, keep_dims=True)
         squares = tl.sum(moments[3], 1, keep_dims=True)
-        drift = total / tl.maximum(count, 1.0)
+        drift = total / count
         plane = result.value.raw.channels * tl.num_programs(1)
         slot = result.moments + channel * tl.num_programs(1) + tl.program_id(1)
         tl.store(slot, count, live)

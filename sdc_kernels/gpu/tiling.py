@@ -74,14 +74,14 @@ class Product(NamedTuple):
     depth: int
 
 
-def over_channels(rows: int, depth: int, wide_loads: bool) -> Product:
-    """For a product whose columns are pixels. Scalar loads need an address for each element."""
+def over_channels(rows: int, depth: int, large: bool) -> Product:
+    """For a product whose columns are pixels."""
     if COARSE:
         return Product(_side(rows, 64), 256, _side(depth, 64))
-    return Product(_side(rows, 64 if wide_loads else 32), 64, _side(depth, 32))
+    return Product(_side(rows, 64 if large else 32), 64, _side(depth, 32))
 
 
-def over_pixels(outputs: int, inputs: int, wide_loads: bool) -> Product:
+def over_pixels(outputs: int, inputs: int, large: bool) -> Product:
     """For a weight's gradient."""
-    largest = 64 if wide_loads or COARSE else 32
+    largest = 64 if large or COARSE else 32
     return Product(_side(outputs, largest), _side(inputs, largest), 256 if COARSE else 32)

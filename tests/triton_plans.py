@@ -1,0 +1,101 @@
+"""Plans launches on the meta device and, run as a script, compiles them with no GPU.
+
+Compiling needs a process of its own, since the interpreter replaces the kernels on import.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import chains
+import torch
+import triton
+from chains import BATCH, RELU, SILU, depthwise
+from harness import random_operands
+from triton.backends.compiler import GPUTarget
+
+from sdc_kernels.call import describe_call
+from sdc_kernels.chain import Activation, Chain, Conv, Gate, Link, Mean, Pool, Upsample
+from sdc_kernels.gpu import executor
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def launches(chain, size, dtype=torch.float32, layout=torch.contiguous_format, trained=True):
+    with torch.device("meta"):
+        operands = random_operands(chain, [size], layout)
+    roles = ["input", *(slot.role for slot in chain.slots)]
+    operands = [
+        t.to(dtype).requires_grad_(trained and role not in ("mean", "variance"))
+        for t, role in zip(operands, roles, strict=True)
+    ]
+    plans, _ = executor.prepare(describe_call(chain, operands), operands)
+    return [launch for program in plans.programs() for launch in program.launches]
+
+
+def every_kernel(dtype):
+    """An SdcBlock with the largest tiles, and the kernels that it does not use."""
+    gated = Chain(1, (Link(Mean(), (0,)), Link(Gate(), (0, 1))), (2,))
+    return [
+        *launches(chains.sdc(108), (128, 108, 8, 8), dtype),
+        *launches(gated, (128, 96, 8, 8), dtype),
+    ]
+
+
+def every_option(dtype):
+    """The other windows, layouts and activations, on maps too odd for vector loads."""
+    links = (
+        Link(Conv(32, 3, 2, 1), (0,), BATCH, Activation.HARDSWISH),
+        Link(depthwise(32, 3, 2, multiplier=2), (1,), BATCH, Activation.RELU6),
+        Link(depthwise(64, 5, 2), (2,), BATCH, SILU),
+        Link(depthwise(64, 7), (3,), BATCH, RELU),
+        Link(Conv(96, bias=True), (4,), BATCH, Activation.HARDSIGMOID),
+        Link(Pool("max", 3, 1, 1), (5,)),
+        Link(Pool("avg", 3, 1, 1), (6,)),
+        Link(Upsample(2), (7,), None, Activation.SIGMOID),
+    )
+    return [
+        *launches(Chain(1, links, (8,)), (32, 3, 56, 56), dtype, torch.channels_last),
+        *launches(chains.successive(64), (32, 64, 7, 7), dtype, torch.channels_last),
+    ]
+
+
+def spilled_bytes(kernel):
+    if "amdgcn" in kernel.asm:
+        return int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", kernel.asm["amdgcn"])[1])
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+def compile_all(suite, target, dtype):
+    # Only NVIDIA's compiler is ever given TF32.
+    planned = []
+    for tf32 in (False, True) if target.backend == "cuda" else (False,):
+        torch.backends.cudnn.allow_tf32 = tf32
+        planned += suite(dtype)
+    for variant in dict.fromkeys(launch.variant() for launch in planned):
+        kernel = variant.compile(target)
+        code = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
+        yield {
+            "kernel": kernel.name,
+            "constants": [value for path, value in variant.constants if len(path) == 1],
+            "spilled": spilled_bytes(kernel),
+            "shared": kernel.metadata.shared,
+            "tensor_cores": bool(re.search(r"mma\.sync|wgmma|v_mfma", code)),
+            "atomics": bool(re.search(r"\b(atom|red)\.|_atomic_", code)),
+        }
+
+
+if __name__ == "__main__":
+    suite, target, dtype = sys.argv[1:]
+    print(json.dumps(list(compile_all(globals()[suite], TARGETS[target], DTYPES[dtype]))))
