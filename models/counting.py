@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from sdc_kernels.fusion import unfuse
+
 
 def count_weights(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
@@ -26,7 +28,7 @@ def count_macs(model: nn.Module, input_shape: Sequence[int]) -> int:
             height, width = (window, window) if isinstance(window, int) else window
             total += output.numel() * height * width
 
-    plain = copy.deepcopy(model).to("cpu", torch.float32).eval()
+    plain = unfuse(copy.deepcopy(model)).to("cpu", torch.float32).eval()
     for module in plain.modules():
         module.register_forward_hook(count)
     with torch.no_grad():

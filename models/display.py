@@ -14,8 +14,6 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
-from sdc_kernels import backends
-
 from .counting import count_weights
 
 if TYPE_CHECKING:
@@ -63,8 +61,11 @@ def _engine(trainer: Trainer) -> str:
     device = trainer.runtime.device
     if not trainer.settings.fused:
         return f"plain PyTorch on {device}, channels-last"
-    executor = backends.load("cpu" if device.type == "cpu" else "triton")
-    return f"fused on {executor.describe()}" if executor else "plain PyTorch"
+    chains = [part for part in trainer.explain().parts if part.convs]
+    if fused := [chain for chain in chains if chain.fused]:
+        convs = sum(isinstance(module, torch.nn.Conv2d) for module in trainer.model.modules())
+        return f"{sum(len(c.convs) for c in fused)} of {convs} convs fused on {fused[0].reason}"
+    return f"plain PyTorch on {device}" + (f", since {chains[0].reason}" if chains else "")
 
 
 def banner(trainer: Trainer, out: Path) -> str:

@@ -38,7 +38,7 @@ def choose_split(
     settings = checkpoint.settings
     source = relocated(settings.source, dataset, folder)
     data = catalogue.open_data(source, checkpoint.preprocessing, checkpoint.classes)
-    if catalogue.fingerprint(data) == checkpoint.fingerprint:
+    if wanted != "all" and catalogue.fingerprint(data) == checkpoint.fingerprint:
         catalogue.hold_out(data, settings.val_fraction, settings.seed)
     elif list(data.splits) == ["train"]:
         if source == settings.source and wanted != "all":

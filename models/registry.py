@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from sdc_kernels.fusion import fuse, unfuse
+
 from .dpdnet import DPDNetConfig, MobileNetV2Config
 from .network import NetworkConfig
 from .psdnet import PSDNetConfig, ResNetConfig
@@ -98,4 +100,4 @@ def create_model(
     if num_classes is not None:
         options["num_classes"] = num_classes
     model = get_config(name, **options).build()
-    return model
+    return fuse(model) if fused else unfuse(model)

@@ -77,7 +77,9 @@ def _begin(flags: Mapping[str, Any], runtime: Runtime) -> tuple[Checkpoint, Data
         _inherit(weights, start, data.classes)
 
     train = data.splits["train"]
-    train.load()
+    samples = train.load()
+    if "batch_size" not in flags:
+        settings = settings.fitted_to(samples)
     if isinstance(train, brats.CaseSplit):
         preprocessing = brats.MriPreprocessing(enhancing_label=max(train.enhancing_labels or [4]))
     elif isinstance(train, ImageSplit):

@@ -44,6 +44,10 @@ class Settings:
     def source(self) -> Source:
         return Source(self.dataset, self.data)
 
+    def fitted_to(self, samples: int) -> Settings:
+        """Shrinks the batch where a set is so small that an epoch would have under 8 steps."""
+        return dataclasses.replace(self, batch_size=min(self.batch_size, max(samples // 8, 16)))
+
     def learning_rate(self, progress: float) -> float:
         """At this fraction of the run. Steps fall where epochs 150 and 225 do among 300."""
         if self.schedule == "cosine":

@@ -6,6 +6,7 @@ alone. So the weights and the optimiser are all the state that a resumed run nee
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -15,11 +16,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from sdc_kernels.fusion.explaining import Explanation, explain
+
 from .checkpoint import Checkpoint
 from .data.split import Augmentation, Data
 from .runtime import Runtime
 
 AMP_DTYPES = {"off": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+SHORT_EPOCH_STEPS = 50
+BATCHES_FOR_STATISTICS = 8
 
 
 def _generator(*place: int) -> torch.Generator:
@@ -68,10 +73,18 @@ class Trainer:
             inputs, targets = self.data.splits["train"].batch(samples, augmentation)
             yield runtime.place(inputs), targets.to(runtime.device)
 
+    def _autocast(self) -> torch.autocast:
+        dtype = AMP_DTYPES[self.settings.amp]
+        return torch.autocast(self.runtime.device.type, dtype, enabled=dtype is not None)
+
+    def explain(self) -> Explanation:
+        """What a training step runs fused, and on what."""
+        with self._autocast():
+            return explain(self.model.train(), next(self._batches(0))[0])
+
     def _step(self, inputs: Tensor, targets: Tensor, progress: float) -> Tensor:
         self.optimizer.param_groups[0]["lr"] = self.settings.learning_rate(progress)
-        dtype = AMP_DTYPES[self.settings.amp]
-        with torch.autocast(self.runtime.device.type, dtype, enabled=dtype is not None):
+        with self._autocast():
             loss = self.data.splits["train"].loss(self.synchronised(inputs), targets)
         self.optimizer.zero_grad()
         self.scaler.scale(loss).backward()
@@ -112,6 +125,10 @@ class Trainer:
     def run_epoch(self, on_step: Callable[[], None]) -> dict[str, float]:
         state = self.state
         metrics = {"epoch": len(state.history) + 1, **self._train(len(state.history), on_step)}
+        if self.steps < SHORT_EPOCH_STEPS:
+            # Running statistics trail the weights by dozens of steps, which ruins short runs.
+            batches = itertools.islice(self._batches(len(state.history)), BATCHES_FOR_STATISTICS)
+            torch.optim.swa_utils.update_bn(batches, self.model)
         if self.runtime.ranks > 1:
             # Each rank has its own running statistics. All must score the ones that are saved.
             for buffer in self.model.buffers():

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from .fusion import fuse
 from .reorder import COLOURS, Reorder, colour_triples, shuffle_order
 from .shapes import check_groups
 
@@ -135,6 +136,7 @@ class SdcBlock(nn.Module):
         if self.merge == "add" and in_channels != out_channels:
             shortcut.update(conv_norm(in_channels, out_channels, relu=False).named_children())
         self.shortcut = nn.Sequential(shortcut) if shortcut else None
+        fuse(self)
 
     def forward(self, x: Tensor) -> Tensor:
         once = self.expand(x)
@@ -164,6 +166,7 @@ class DPDBlock(nn.Module):
         self.project = conv_norm(mid, out_channels)
         self.filter = conv_norm(out_channels, out_channels, 3, groups=out_channels)
         self.residual = stride == 1 and in_channels == out_channels
+        fuse(self)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.filter(self.project(self.expand(x)))
@@ -184,6 +187,7 @@ class Bottleneck(nn.Module):
         self.shortcut = None
         if stride > 1 or in_channels != out_channels:
             self.shortcut = conv_norm(in_channels, out_channels, stride=stride, relu=False)
+        fuse(self)
 
     @staticmethod
     def _expansion(width: int, out_channels: int) -> nn.Module:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from click.testing import CliRunner
 from PIL import Image
-
 from sdc_models.cli import sdc
 
 TINY_OPTIONS = ["widths=6,12", "repeats=1,1", "strides=1,2", "stem_width=6", "input_size=8"]

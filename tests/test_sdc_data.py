@@ -14,9 +14,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from PIL import Image
-
 from commands import write_case, write_pictures
+from PIL import Image
 from sdc_models.data import brats, images
 from sdc_models.data.catalogue import Source, find_source, hold_out, open_data
 from sdc_models.data.images import ImagePreprocessing, read_image
@@ -269,7 +268,7 @@ def test_brats_is_split_by_patient(tmp_path):
     for seed in range(4):
         data = brats.brats(tmp_path)
         hold_out(data, 0.3, seed)
-        first, second = data.splits["val"].identities()
+        first, second = (case.name for case in data.splits["val"].cases)
         assert first[:-1] == second[:-1] and len(data.splits["train"]) == 4
 
 

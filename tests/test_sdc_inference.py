@@ -10,10 +10,8 @@ import nibabel
 import numpy as np
 import onnxruntime
 import pytest
-import torch
-from PIL import Image
-
 import sdc_models
+import torch
 from commands import (
     COLOURS,
     TINY,
@@ -25,9 +23,11 @@ from commands import (
     write_case,
     write_pictures,
 )
-from sdc_kernels.cpu import isa
+from PIL import Image
 from sdc_models import inference
 from sdc_models.checkpoint import load_checkpoint
+
+from sdc_kernels.cpu import isa
 
 FORMAT_1 = Path(__file__).with_name("checkpoint_format_1.pt")
 GENERATOR = Path(__file__).parents[1] / "benchmarks/synthetic_brats.py"

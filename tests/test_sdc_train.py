@@ -14,7 +14,6 @@ from unittest import mock
 
 import pytest
 import torch
-
 from commands import (
     COLOURS,
     TINY,
@@ -27,7 +26,7 @@ from commands import (
     saved,
     write_pictures,
 )
-from sdc_models import run_folder
+from sdc_models import run_folder, training
 from sdc_models.data.images import ImageSplit
 from sdc_models.settings import new_settings
 from sdc_models.training import Trainer
@@ -57,6 +56,12 @@ def test_digits_are_the_default_and_are_learnt():
     assert "images/s" in output and "100%" in output and "fused on" in output
     assert saved(folder / "last.pt")["format"] == 1
     assert saved(folder / "best.pt")["classes"] == list("0123456789")
+
+
+def test_a_short_run_on_a_small_folder_gives_a_working_model(train):
+    write_pictures(Path("few"), 20)
+    assert "batch 16" in run("train", *TINY, "--dataset=few", "--epochs=3", "--pad=1", "--out=run")
+    assert run_json("eval", "run/last.pt", "--split=all")["accuracy"] == 1
 
 
 def test_help_needs_no_torch():
@@ -278,7 +283,8 @@ def test_an_epoch_shares_out_each_sample_once(train, monkeypatch):
         return batch(split, samples, augmentation)
 
     monkeypatch.setattr(ImageSplit, "batch", recording)
-    run(*train, "--epochs=2", "--batch-size=9")
+    monkeypatch.setattr(training, "SHORT_EPOCH_STEPS", 0)
+    run(*train, "--epochs=2", "--batch-size=9", "--no-fused")
     assert sorted(seen[:27]) == sorted(seen[27:]) == list(range(27))
     assert seen[:27] != seen[27:]
 

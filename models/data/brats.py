@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from nibabel.orientations import apply_orientation, axcodes2ornt, io_orientation, ornt_transform
 from torch import Tensor
 
-from .split import Augmentation, Data, Forward, Split, held_out_count, visible_files
+from .split import Augmentation, Data, Forward, Split, file_identity, held_out_count, visible_files
 
 MAX_VOXELS = 512**3
 MODALITIES = ("flair", "t1", "t1ce", "t2")
@@ -183,7 +183,7 @@ class CaseSplit(Split):
         return len(self.cases)
 
     def identities(self) -> list[str]:
-        return [case.name for case in self.cases]
+        return [file_identity(path) for case in self.cases for path in case.files.values()]
 
     def select(self, items: Sequence[int]) -> Self:
         return type(self)([self.cases[item] for item in items])

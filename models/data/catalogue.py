@@ -18,7 +18,7 @@ from .split import Data, visible_files
 Preprocessing = ImagePreprocessing | MriPreprocessing
 
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "digits": {"epochs": 12, "batch_size": 64, "flip": False, "val_fraction": 0.2},
+    "digits": {"epochs": 8, "batch_size": 64, "flip": False, "val_fraction": 0.2},
     "fashion-mnist": {"data": "/usr/share/datasets/fashion-mnist"},
     "cifar10": {},
     "cifar100": {},
@@ -102,7 +102,7 @@ def open_data(
 
 
 def fingerprint(data: Data) -> str:
-    """Changes when training or validation items are added, removed, renamed or relabelled."""
+    """Of the names, file sizes and labels of the training and validation items."""
     splits = [data.splits[name].identities() for name in ("train", "val") if name in data.splits]
     return hashlib.sha256(json.dumps(splits).encode()).hexdigest()
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from .split import Augmentation, Forward, Split, held_out_count
+from .split import Augmentation, Forward, Split, file_identity, held_out_count
 
 MAX_PIXELS = 128_000_000
 MAX_CACHED_BYTES = 2 << 30
@@ -110,7 +110,7 @@ class ImageSplit(Split):
         return len(self.labels)
 
     def identities(self) -> list[str]:
-        names = [path.name for path in self.images] if isinstance(self.images, list) else []
+        names = map(file_identity, self.images) if isinstance(self.images, list) else ()
         return [*names, str(self.labels.tolist())]
 
     def _images(self, items: Sequence[int]) -> Tensor | list[Path]:

@@ -79,8 +79,12 @@ def is_stray(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
+def file_identity(path: Path) -> str:
+    return f"{path.name} {path.stat().st_size}"
+
+
 def visible_files(folder: Path) -> Iterator[Path]:
-    """Every file beneath a folder, in a fixed order, but for strays and the output of runs."""
+    """Every file beneath a folder, in a fixed order, but for strays and the plots of runs."""
 
     def fail(error: OSError) -> None:
         raise error
@@ -88,9 +92,11 @@ def visible_files(folder: Path) -> Iterator[Path]:
     seen = set()
     for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
         place = os.path.realpath(parent)
-        if place in seen or "last.pt" in files:
+        if place in seen:
             folders.clear()
             continue
         seen.add(place)
+        if "last.pt" in files and "curves.png" in files:
+            files.remove("curves.png")
         folders[:] = sorted(name for name in folders if not is_stray(name))
         yield from (Path(parent, name) for name in sorted(files) if not is_stray(name))
