@@ -59,3 +59,9 @@ def backend(request, monkeypatch):
 def cpu_backend(request, monkeypatch):
     """Forces each instruction set."""
     yield from _forced(request.param, monkeypatch)
+
+
+@pytest.fixture
+def never_loses(monkeypatch):
+    """Takes the CPU kernels wherever they can serve, even for sizes too small to gain."""
+    monkeypatch.setattr("sdc_kernels.cpu.executor.would_lose", lambda call: None)
