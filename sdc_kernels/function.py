@@ -32,7 +32,21 @@ class ChainFunction(torch.autograd.Function):
         statistics, saved, *operands = ctx.saved_tensors
         if torch.is_grad_enabled() or any(map(_is_batched, grads)):
             return None, None, *_differentiable_backward(ctx.call, operands, grads[1:])
-        return None, None, *ctx.executor.backward(ctx.call, operands, statistics, saved, grads[1:])
+        found = ctx.executor.backward(ctx.call, operands, statistics, saved, grads[1:])
+        if any(grad is None for grad in grads[1:]):
+            reached = _reached_operands(ctx.call.chain, grads[1:])
+            found = [grad if used else None for grad, used in zip(found, reached, strict=True)]
+        return None, None, *found
+
+
+def _reached_operands(chain: Chain, grad_outputs: Sequence[Tensor | None]) -> list[bool]:
+    """The others get no gradient, not a zero one, so that optimisers skip them as usual."""
+    reached = {v for v, grad in zip(chain.outputs, grad_outputs, strict=True) if grad is not None}
+    for value, link in reversed(list(enumerate(chain.links, chain.inputs))):
+        if value in reached:
+            reached.update(link.sources)
+    values = [*range(chain.inputs), *(chain.inputs + slot.link for slot in chain.slots)]
+    return [value in reached for value in values]
 
 
 def _is_batched(grad: Tensor | None) -> bool:
