@@ -81,7 +81,7 @@ void take_max(const Phase& phase, const Vec* window, const uint16_t* live, Vec* 
     }
     // Spare lanes must stay finite.
     const int pixel = phase.pixels[j];
-    maxima[pixel] = live ? keep(live[pixel], best) : best, winners[pixel] = winner;
+    maxima[pixel] = keep(live[pixel], best), winners[pixel] = winner;
   }
 }
 
@@ -110,8 +110,7 @@ void depthwise_forward(const Worker& worker, int index) {
       const Vec* window = slide.windows[i / slide.multiplier];
       for (const Phase& phase : patch.window->phases) {
         if (max) {
-          const uint16_t* live =
-              slide.plan.live ? slide.plan.live + patch.positions.begin : nullptr;
+          const uint16_t* live = &worker.live(index).lanes[patch.positions.begin];
           take_max(phase, window, live, rows[i], rows[slide.node.channels + i]);
         } else {
           multiply(slide.product(phase, window, rows[i]), slide.weights(outputs.channel + i),
@@ -130,7 +129,7 @@ void depthwise_backward(const Worker& worker, int index) {
   const Rows winners = slide.windows.from(slide.chunk);
   const Rows values{winners[slide.chunk], slide.sweep.most_pixels | 1};
   const Rows value_grads = values.from(slide.chunk);
-  float* const weight_grads = worker.weight_grad(index, slide.strip);
+  float* const weight_grads = worker.weight_grad(index);
   slide.for_each_patch(0, slide.chunk * (max ? 2 : 1), [&](Run run, int at, const Patch& patch) {
     const bool passes_on = worker.node(run.value).needs_grad;
     if (weight_grads) read_values(worker, run, patch.positions, values);

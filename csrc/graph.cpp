@@ -109,7 +109,8 @@ void validate_node(const Graph& graph, int index) {
   const bool fixed = node.norm == Norm::kFixed;
   require(fixed == (node.mean >= 0) && fixed == (node.variance >= 0), "a fixed norm's statistics");
   require(node.norm != Norm::kNone || (node.scale < 0 && node.shift < 0), "an affine with no norm");
-  require(node.norm != Norm::kBatch || graph.passes() == 1, "batch statistics over several passes");
+  require(node.norm != Norm::kBatch || graph.passes() == graph.teams,
+          "batch statistics need all passes to run at once");
   require((node.op == Op::kInput) == (index < graph.inputs), "inputs come first");
   if (node.op != Op::kInput) return validate_op(graph, index);
   require(node.sources.empty() && node.is_plain() && node.weight < 0, "an input with an op");

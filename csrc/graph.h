@@ -116,9 +116,14 @@ struct Graph {
   std::vector<std::vector<Run>> outputs;
   std::vector<bool> tensor_needs_grad;
 
+  int threads() const { return teams * members; }
   int passes() const { return int(ceil_div(batch, pass_images)); }
   int blocks() const { return int(ceil_div(pass_images, lanes.images())); }
   int positions(const Grid& grid) const { return blocks() * grid.pixels(); }
+  bool takes_statistics() const {
+    return std::any_of(nodes.begin(), nodes.end(),
+                       [](const Node& n) { return n.norm == Norm::kBatch; });
+  }
   bool trains(int tensor) const { return tensor >= 0 && tensor_needs_grad[tensor]; }
   const Grid& source_grid(const Node& node) const { return nodes[node.sources[0].value].grid; }
 };

@@ -150,8 +150,7 @@ std::vector<std::vector<int64_t>> thread_loads(const Plan& plan) {
     auto& load = loads.emplace_back(plan.graph.members);
     for (int member = 0; member < plan.graph.members; ++member) {
       const auto [strip, share] = plan.strip_and_share(index, member);
-      const std::vector<Patch>& patches = node.sweep->strips[strip];
-      const int64_t positions = patches.back().positions.end - patches.front().positions.begin;
+      const int64_t positions = Range{0, node.pieces}.part(strip, node.strips).size();
       for (int slice = 0; slice < stage.slices(); ++slice) {
         const bool whole = index >= stage.sliced_nodes().end;
         const Range channels =

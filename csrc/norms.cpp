@@ -61,8 +61,7 @@ GradientSums total_sums(const Shared& shared, int node, int channel) {
   const Plan& plan = shared.plan;
   const GradientSums* sums = shared.sums + plan.nodes[node].first_channel + channel;
   GradientSums total{};
-  for (int thread = 0; thread < plan.graph.teams * plan.graph.members;
-       ++thread, sums += plan.channels)
+  for (int thread = 0; thread < plan.graph.threads(); ++thread, sums += plan.channels)
     total.plain += sums->plain, total.weighted += sums->weighted;
   return total;
 }
@@ -95,7 +94,7 @@ void finish_statistics(const Shared& shared, int index, Range channels) {
     // Moves every strip's sums to the first strip's pivot.
     const double pivot = shared.moments[c].pivot;
     double sum = 0, squares = 0;
-    for (int strip = 0; strip < plan.nodes[index].strips; ++strip) {
+    for (int strip = 0; strip < plan.graph.teams * plan.nodes[index].strips; ++strip) {
       const Moments& part = shared.moments[int64_t{strip} * plan.widest + c];
       const double step = part.pivot - pivot;
       sum += part.sum + part.count * step;
@@ -115,8 +114,10 @@ void finish_gradient_sums(const Shared& shared, int index, Range channels) {
     const GradientSums total = total_sums(shared, index, c);
     const double factor = -table(shared, kScale, index)[c] / count;
     const double inverse = statistics.inverse_deviation(c);
-    table(shared, kSlope, index)[c] = float(factor * inverse * inverse * total.weighted);
-    table(shared, kOffset, index)[c] = float(factor * total.plain);
+    const float slope = table(shared, kSlope, index)[c] =
+        float(factor * inverse * inverse * total.weighted);
+    const double center = table(shared, kCenter, index)[c];
+    table(shared, kOffset, index)[c] = float(factor * total.plain - center * slope);
   }
 }
 

@@ -3,17 +3,27 @@
 #include <cstdlib>
 
 namespace sdc {
-namespace {
-
 int knob(const char* name, int value) {
   const char* e = getenv(name);
   return e ? atoi(e) : value;
 }
 
+namespace {
+
 // A patch and its window should stay in L1, and a dense conv's inputs for a patch in L2.
 const int kDepthwisePixels = knob("K_DW", 8192) / sizeof(Vec), kSumPixels = 4096 / sizeof(Vec);
 const int kDenseVectors = knob("K_DV", 32768) / sizeof(Vec), kFewestDensePixels = knob("K_DP", 48);
 const int kFewestStripPositions = knob("K_SP", 16);
+
+bool can_stream(const Graph& graph, const Node& node) {
+  const Grid& source = graph.source_grid(node);
+  const auto clamps = [&](const Run& run) { return graph.nodes[run.value].activation <= kRelu6; };
+  return (node.op == Op::kDepthwise || node.op == Op::kAverage) && node.kernel == 3 &&
+         node.stride <= 2 && node.pad_top == 1 && node.pad_left == 1 &&
+         node.grid.tile_height == ceil_div(source.tile_height, node.stride) &&
+         node.grid.tile_width == ceil_div(source.tile_width, node.stride) &&
+         std::all_of(node.sources.begin(), node.sources.end(), clamps);
+}
 
 }  // namespace
 
@@ -23,6 +33,8 @@ int depthwise_chunk(const Sweep& sweep) {
 
 Plan::Plan(Graph description) : graph(std::move(description)), nodes(graph.nodes.size()) {
   validate(graph);
+  const auto shift = [&](int down, int right) { return lane_shift(graph.lanes, down, right); };
+  neighbours = {shift(0, 0), shift(-1, 0), shift(1, 0), shift(0, -1), shift(0, 1)};
   for (int stage = 0; stage < int(graph.stages.size()); ++stage) {
     const Range members = graph.stages[stage].nodes;
     for (int index = members.begin; index < members.end; ++index) nodes[index].stage = stage;
@@ -33,13 +45,16 @@ Plan::Plan(Graph description) : graph(std::move(description)), nodes(graph.nodes
     plan.first_channel = channels, plan.first_statistic = statistics;
     channels += node.channels, statistics += node.norm == Norm::kBatch ? node.channels : 0;
     widest = std::max(widest, node.channels);
-    differentiable |= node.needs_grad;
     // An odd pitch keeps the planes of a slice out of each other's cache sets.
     const int positions = graph.positions(node.grid);
     plan.pitch = (positions + (positions >= 256 ? 34 : 0)) | 1;
-    const auto [live, fresh] = live_.try_emplace(node.grid);
-    if (fresh) live->second = live_lanes(graph, node.grid);
-    plan.live = live->second.empty() ? nullptr : live->second.data();
+    const auto live = [&](int images) {
+      return &live_.try_emplace({node.grid, images}, graph, node.grid, images).first->second;
+    };
+    // Missing images load as zeros and get no gradient, so they only matter to batch statistics.
+    const int last_images = graph.batch - (graph.passes() - 1) * graph.pass_images;
+    plan.live = live(graph.pass_images);
+    plan.last_live = graph.takes_statistics() ? live(last_images) : plan.live;
     if (node.op == Op::kInput) {
       input_runs.push_back({{index, 0, node.channels}});
     } else {
@@ -69,7 +84,7 @@ void Plan::plan_work(int index) {
   const int blocks = graph.blocks(), positions = graph.positions(node.grid);
 
   const int rows = blocks * std::min(source.tile_height, node.grid.tile_height);
-  const int pieces = by_block ? blocks : flat ? positions : rows;
+  const int pieces = plan.pieces = by_block ? blocks : flat ? positions : rows;
   // Prefer strips, which keep a thread on the same data from node to node, if they come out even.
   for (plan.strips = graph.members; plan.strips > 1; --plan.strips) {
     const bool even = ceil_div(pieces, plan.strips) * plan.strips * 8 <= int64_t{pieces} * 9;
@@ -85,6 +100,8 @@ void Plan::plan_work(int index) {
     plan.weight_offset = trained_weights;
     if (graph.trains(node.weight)) trained_weights += int64_t{plan.weight_row} * node.channels;
   }
+  plan.streams = can_stream(graph, node);
+  if (plan.streams) return;
   if (dense) {
     // The most channels that one panel has on either side.
     int slice = 0;
@@ -204,7 +221,7 @@ void Plan::plan_gradients() {
     if (node.op == Op::kDense && node.is_pointwise()) {
       const Stage& stage = graph.stages[plan.stage];
       plan.settled = stage.projects && index == stage.nodes.end - 1 && stage.slices() > 1 &&
-                     (node.norm != Norm::kNone || plan.live);
+                     (node.norm != Norm::kNone || !plan.last_live->all);
     }
     visit(node.sources);
   }

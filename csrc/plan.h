@@ -29,11 +29,12 @@ struct NodePlan {
   int first_channel = 0;    // Among the channels of all nodes.
   int first_statistic = 0;  // Among the channels that take batch statistics.
   int64_t pitch = 0;        // Vectors from one channel's plane to the next.
-  const uint16_t* live = nullptr;
+  const LiveLanes *live = nullptr, *last_live = nullptr;  // In a full pass, and in the last.
   Place forward, backward, gradient;
 
   // Threads form a grid: strips of positions by shares of channels.
   int strips = 1, shares = 1;
+  int pieces = 0;  // The positions, rows or blocks that strips are made of.
   const Sweep *sweep = nullptr, *reverse_sweep = nullptr;
   std::vector<std::vector<Panel>> panels;  // By slice.
   std::vector<int> weight_rows;            // Where each row of a group starts in its weights.
@@ -41,6 +42,7 @@ struct NodePlan {
 
   int weight_row = 0;         // Floats per output channel.
   int64_t weight_offset = 0;  // In each thread's copy of the weight gradients.
+  bool streams = false;       // Takes the kernels for 3x3 depthwise convs, which need no sweep.
   bool needs_raw = false;     // The value's own gradient depends on its planes.
   bool recomputed = false;    // Backward computes the planes again.
   bool summed = false;        // Backward needs the two sums over the gradient.
@@ -63,7 +65,7 @@ class Plan {
   Graph graph;
   std::vector<NodePlan> nodes;
   std::vector<std::vector<Run>> input_runs;
-  bool differentiable = false;
+  Neighbours neighbours;
   int channels = 0, statistics = 0, widest = 0;
   int64_t trained_weights = 0;
   int64_t saved_vectors = 0, forward_vectors = 0, backward_vectors = 0;  // For one pass.
@@ -81,7 +83,7 @@ class Plan {
   void plan_memory();
   const Sweep* sweep(const Stencil& stencil, int blocks, int strips, int pixels);
 
-  std::map<Grid, std::vector<uint16_t>> live_;
+  std::map<std::pair<Grid, int>, LiveLanes> live_;
   std::map<std::tuple<Stencil, int, int, int>, std::unique_ptr<Sweep>> sweeps_;
 };
 

@@ -92,15 +92,11 @@ __attribute__((noinline)) void correlate_rows(const Product& product, int first_
             unroll<N>([&](auto n) SDC_INLINE_LAMBDA { sums[m * N + n] += y * x[n]; });
           });
         }
-        Vec totals[(M * N + kLanes - 1) / kLanes];
-        unroll<(M * N + kLanes - 1) / kLanes>([&](auto part) SDC_INLINE_LAMBDA {
-          totals[part] = sum_lanes<std::min(kLanes, M * N - part * kLanes)>(sums + part * kLanes);
-        });
+        float totals[M * N];
+        sum_each<M * N>(sums, totals);
         for (int m = 0; m < M; ++m) {
           float* row = weight_grads + product.weight_rows[first_row + m];
-          for (int n = 0; n < N; ++n)
-            row[product.weight_columns[first + n]] +=
-                reinterpret_cast<const float*>(totals)[m * N + n];
+          for (int n = 0; n < N; ++n) row[product.weight_columns[first + n]] += totals[m * N + n];
         }
       });
 }

@@ -9,6 +9,18 @@
 #include "staging.h"
 
 namespace sdc {
+// PROF{
+double prof[4][512];
+struct Tick {
+  double* at;
+  unsigned long long t = __builtin_ia32_rdtsc();
+  Tick(int k, int i, bool on) : at(on ? &prof[k][i % 512] : nullptr) {}
+  ~Tick() {
+    if (at) *at += __builtin_ia32_rdtsc() - t;
+  }
+};
+extern "C" __attribute__((visibility("default"))) double* sdc_prof() { return &prof[0][0]; }
+// }PROF
 namespace {
 
 // OpenMP's own barrier costs a system call, and cannot span part of its threads.
@@ -31,38 +43,96 @@ class alignas(kAlignment) Barrier {
   std::atomic<unsigned> round_{0};
 };
 
-// The workers that one thread plays: its own, or its whole team if OpenMP grants too few threads.
-// The bits come out the same either way.
-class Team {
+// Each team's strips add to a copy of their own of a weight's gradient.
+template <class Body>
+void for_each_trained_weight(const Plan& plan, Body body) {
+  for (int index = 0; index < int(plan.nodes.size()); ++index) {
+    const Node& node = plan.graph.nodes[index];
+    if (plan.graph.trains(node.weight))
+      body(index, plan.graph.teams * plan.nodes[index].strips,
+           node.channels * plan.nodes[index].weight_row);
+  }
+}
+
+void clear_gradients(const Worker& worker, int thread, int threads) {
+  std::fill_n(worker.sums, worker.plan.channels, GradientSums{});
+  for_each_trained_weight(worker.plan, [&](int index, int copies, int size) {
+    const Range mine = Range{0, size}.part(thread / copies, threads / copies);
+    std::fill_n(worker.shared.weight_grad(index, thread % copies) + mine.begin, mine.size(), 0.f);
+  });
+}
+
+void finish_gradients(const Worker& worker, int thread, int threads) {
+  const Plan& plan = worker.plan;
+  for_each_trained_weight(plan, [&](int index, int copies, int size) {
+    const Range mine = Range{0, size}.part(thread, threads);
+    float* total = worker.shared.weight_grad(index, 0);
+    for (int copy = 1; copy < copies; ++copy) {
+      const float* part = worker.shared.weight_grad(index, copy);
+      for (int i = mine.begin; i < mine.end; ++i) total[i] += part[i];
+    }
+  });
+  for (int index = 0; index < int(plan.nodes.size()); ++index) {
+    const Node& node = plan.graph.nodes[index];
+    if (node.needs_grad && plan.nodes[index].summed)
+      finish_affine_gradients(worker.shared, index, Range{0, node.channels}.part(thread, threads));
+  }
+}
+
+// The workers that one thread plays: its own, or all of them if OpenMP grants too few threads. The
+// bits come out the same either way.
+class Crew {
  public:
-  Team(std::span<Worker> workers, Barrier* barrier)
+  // There is a barrier for each team, then one for all.
+  Crew(std::span<Worker> workers, Barrier* barriers)
       : workers_(workers),
-        barrier_(barrier),
+        barriers_(barriers),
         shared_(workers[0].shared),
         plan_(shared_.plan),
         graph_(plan_.graph) {}
 
   void run() {
-    for (int pass = workers_[0].team; pass < graph_.passes(); pass += graph_.teams) {
+    if (shared_.backward) everyone(clear_gradients);
+    const std::span<Worker> all = workers_;
+    for (int first = 0; first + all[0].team < graph_.passes(); first += graph_.teams) {
+      workers_ =
+          all.first(std::min<size_t>(all.size(), size_t(graph_.passes() - first) * graph_.members));
       for (Worker& worker : workers_) {
+        const int pass = first + worker.team;
         worker.images = Range{pass, pass + 1} * graph_.pass_images & Range{0, graph_.batch};
         worker.saved = static_cast<Vec*>(shared_.arguments.saved) + pass * plan_.saved_vectors;
       }
       shared_.backward ? backward() : forward();
     }
+    workers_ = all;
+    if (shared_.backward) meet(), everyone(finish_gradients);
   }
 
  private:
-  // Every member takes its share of a step before any starts the next.
+  // Every member of a team takes its share of a step before any starts the next.
   template <class Step, class... Args>
   void together(Step step, Args... args) {
     for (const Worker& worker : workers_) step(worker, args...);
-    if (barrier_) barrier_->wait(graph_.members);
+    if (barriers_ && graph_.members > 1) barriers_[workers_[0].team].wait(graph_.members);
   }
 
+  // The same across teams.
+  template <class Step>
+  void everyone(Step step) {
+    for (const Worker& worker : workers_)
+      step(worker, worker.team * graph_.members + worker.member, graph_.threads());
+    meet();
+  }
+  void meet() {
+    if (barriers_) barriers_[graph_.teams].wait(graph_.threads());
+  }
+
+  // Combines what all threads found for some channels.
   void share_channels(void (*finish)(const Shared&, int, Range), int index, Range channels) {
-    together([&](const Worker& worker) {
-      finish(shared_, index, channels.part(worker.member, graph_.members));
+    Tick tick(3, 2, !workers_[0].team && !workers_[0].member);  // PROF
+    if (graph_.teams > 1) meet();
+    everyone([&](const Worker&, int thread, int threads) {
+      finish(shared_, index, channels.part(thread, threads));
     });
   }
 
@@ -84,24 +154,30 @@ class Team {
   Range sliced(int index) const { return workers_[0].sliced(index, graph_.nodes[index].channels); }
   bool takes_statistics(int index) const { return graph_.nodes[index].norm == Norm::kBatch; }
 
-  void compute(int index) {
+  struct Kernels {
+    void (*forward)(const Worker&, int), (*backward)(const Worker&, int);
+  };
+  Kernels kernels(int index) const {
     const Node& node = graph_.nodes[index];
-    together(node.op == Op::kDense ? dense_forward
-             : node.is_depthwise() ? depthwise_forward
-                                   : planewise_forward,
-             index);
+    if (plan_.nodes[index].streams) return {streaming_forward, streaming_backward};
+    if (node.is_depthwise()) return {depthwise_forward, depthwise_backward};
+    if (node.op == Op::kDense) return {dense_forward, dense_backward};
+    return {planewise_forward, planewise_backward};
+  }
+
+  void compute(int index) {
+    Tick tick(shared_.backward, index, !workers_[0].team && !workers_[0].member);  // PROF
+    together(kernels(index).forward, index);
   }
 
   void differentiate(int index) {
+    Tick tick(2, index, !workers_[0].team && !workers_[0].member);  // PROF
     const Node& node = graph_.nodes[index];
     const bool feeds = std::any_of(node.sources.begin(), node.sources.end(), [&](const Run& run) {
       return graph_.nodes[run.value].needs_grad;
     });
     if (!feeds && !graph_.trains(node.weight)) return;
-    together(node.op == Op::kDense ? dense_backward
-             : node.is_depthwise() ? depthwise_backward
-                                   : planewise_backward,
-             index);
+    together(kernels(index).backward, index);
   }
 
   void forward() {
@@ -161,7 +237,7 @@ class Team {
   }
 
   std::span<Worker> workers_;
-  Barrier* barrier_;
+  Barrier* barriers_;
   const Shared& shared_;
   const Plan& plan_;
   const Graph& graph_;
@@ -175,7 +251,7 @@ struct Layout {
 
   Layout(const Plan& plan, bool backward) {
     const Graph& graph = plan.graph;
-    const int64_t count = int64_t{graph.teams} * graph.members;
+    const int64_t count = graph.threads();
     take(plan.scratch_vectors * sizeof(Vec));
     pointers = take(plan.scratch_entries * sizeof(Vec*));
     offsets = take(plan.scratch_entries * sizeof(int));
@@ -197,42 +273,6 @@ struct Layout {
   }
 };
 
-// Each team's strips add to a copy of their own of a weight's gradient.
-template <class Body>
-void for_each_trained_weight(const Plan& plan, Body body) {
-  for (int index = 0; index < int(plan.nodes.size()); ++index) {
-    const Node& node = plan.graph.nodes[index];
-    if (plan.graph.trains(node.weight))
-      body(index, plan.graph.teams * plan.nodes[index].strips,
-           node.channels * plan.nodes[index].weight_row);
-  }
-}
-
-void clear_gradients(const Worker& worker, int thread, int threads) {
-  std::fill_n(worker.sums, worker.plan.channels, GradientSums{});
-  for_each_trained_weight(worker.plan, [&](int index, int copies, int size) {
-    const Range mine = Range{0, size}.part(thread / copies, threads / copies);
-    std::fill_n(worker.shared.weight_grad(index, thread % copies) + mine.begin, mine.size(), 0.f);
-  });
-}
-
-void finish_gradients(const Worker& worker, int thread, int threads) {
-  const Plan& plan = worker.plan;
-  for_each_trained_weight(plan, [&](int index, int copies, int size) {
-    const Range mine = Range{0, size}.part(thread, threads);
-    float* total = worker.shared.weight_grad(index, 0);
-    for (int copy = 1; copy < copies; ++copy) {
-      const float* part = worker.shared.weight_grad(index, copy);
-      for (int i = mine.begin; i < mine.end; ++i) total[i] += part[i];
-    }
-  });
-  for (int index = 0; index < int(plan.nodes.size()); ++index) {
-    const Node& node = plan.graph.nodes[index];
-    if (node.needs_grad && plan.nodes[index].summed)
-      finish_affine_gradients(worker.shared, index, Range{0, node.channels}.part(thread, threads));
-  }
-}
-
 }  // namespace
 
 int64_t saved_bytes(const Plan& plan) {
@@ -241,6 +281,7 @@ int64_t saved_bytes(const Plan& plan) {
 int64_t workspace_bytes(const Plan& plan, bool backward) { return Layout(plan, backward).size; }
 
 void run(const Plan& plan, const Arguments& arguments, bool backward) {
+  Tick tick(3, backward, true);  // PROF
   const Layout layout(plan, backward);
   const auto at = [&](int64_t offset) -> void* {
     return static_cast<char*>(arguments.workspace) + offset;
@@ -268,34 +309,16 @@ void run(const Plan& plan, const Arguments& arguments, bool backward) {
                        static_cast<int*>(at(own + layout.offsets)),
                        shared.sums + (backward ? int64_t{thread} * plan.channels : 0)});
   }
-  std::vector<Barrier> barriers(teams + 1);
-
-  // Plays threads `mine`, which is all of them or one.
-  const auto play = [&](Range mine) {
-    const bool alone = mine.size() == threads;
-    const auto everyone = [&](void (*step)(const Worker&, int, int)) {
-      for (int thread = mine.begin; thread < mine.end; ++thread)
-        step(workers[thread], thread, threads);
-    };
-    const auto meet = [&] {
-      if (!alone) barriers[teams].wait(threads);
-    };
-    if (backward) everyone(clear_gradients), meet();
-    for (int thread = mine.begin; thread < mine.end; thread += members) {
-      Barrier* barrier = alone || members == 1 ? nullptr : &barriers[thread / members];
-      Team({&workers[thread], size_t(alone ? members : 1)}, barrier).run();
-    }
-    if (backward) meet(), everyone(finish_gradients);
-  };
   // One thread stays clear of OpenMP, whose pool does not survive a fork.
-  if (threads == 1) return play({0, 1});
+  if (threads == 1) return Crew(workers, nullptr).run();
+  std::vector<Barrier> barriers(teams + 1);
 #pragma omp parallel num_threads(threads)
   {
     const int thread = omp_get_thread_num();
     if (omp_get_num_threads() == threads) {
-      play({thread, thread + 1});
+      Crew({&workers[thread], 1}, barriers.data()).run();
     } else if (thread == 0) {
-      play({0, threads});
+      Crew(workers, nullptr).run();
     }
   }
 }

@@ -159,4 +159,14 @@ SDC_INLINE Vec sum_lanes(Vec* rows) {
   }
 }
 
+// totals[i] is the sum of all lanes of rows[i]. Spoils the rows.
+template <int Count>
+SDC_INLINE void sum_each(Vec* rows, float* totals) {
+  unroll<(Count + kLanes - 1) / kLanes>([&](auto part) SDC_INLINE_LAMBDA {
+    constexpr int kFirst = part * kLanes, kSize = Count - kFirst < kLanes ? Count - kFirst : kLanes;
+    const Vec sums = sum_lanes<kSize>(rows + kFirst);
+    std::memcpy(totals + kFirst, &sums, kSize * sizeof(float));
+  });
+}
+
 }  // namespace sdc

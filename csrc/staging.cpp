@@ -1,7 +1,5 @@
 #include "staging.h"
 
-#include <bit>
-
 namespace sdc {
 namespace {
 
@@ -22,7 +20,7 @@ SDC_INLINE void with_values(const Worker& worker, Run run, Vec fill, Copy copy) 
   const float *scales = affine.scale + run.channel, *shifts = affine.shift + run.channel;
   const Rows planes{worker.plane(run.value, run.channel), worker.pitch(run.value)};
   dispatch<kActivations>(worker.node(run.value).activation, [&](auto kind) SDC_INLINE_LAMBDA {
-    with_mask(worker.plan.nodes[run.value].live, fill, [&](auto mask) SDC_INLINE_LAMBDA {
+    with_mask(worker.live(run.value).unless_all(), fill, [&](auto mask) SDC_INLINE_LAMBDA {
       for (int i = 0; i < run.count; ++i) {
         const Vec *raw = planes[i], scale = splat(scales[i]), shift = splat(shifts[i]);
         copy(i, [=](int64_t p) SDC_INLINE_LAMBDA {
@@ -37,7 +35,7 @@ template <class Copy>
 SDC_INLINE void with_gradients(const Worker& worker, Run run, Copy copy) {
   const Affine affine = worker.shared.affines[run.value];
   const Rows grads{worker.gradient(run.value, run.channel), worker.pitch(run.value)};
-  with_mask(worker.plan.nodes[run.value].live, Vec{}, [&](auto mask) SDC_INLINE_LAMBDA {
+  with_mask(worker.live(run.value).unless_all(), Vec{}, [&](auto mask) SDC_INLINE_LAMBDA {
     if (worker.node(run.value).norm != Norm::kBatch) {
       for (int i = 0; i < run.count; ++i) {
         const Vec *grad = grads[i], scale = splat(affine.scale[run.channel + i]);
@@ -48,10 +46,10 @@ SDC_INLINE void with_gradients(const Worker& worker, Run run, Copy copy) {
     const Rows planes{worker.plane(run.value, run.channel), grads.pitch};
     for (int i = 0, c = run.channel; i < run.count; ++i, ++c) {
       const Vec *grad = grads[i], *raw = planes[i];
-      const Vec scale = splat(affine.scale[c]), center = splat(affine.center[c]);
+      const Vec scale = splat(affine.scale[c]);
       const Vec slope = splat(affine.slope[c]), offset = splat(affine.offset[c]);
       copy(i, [=](int64_t p) SDC_INLINE_LAMBDA {
-        return mask(p, grad[p] * scale + ((raw[p] - center) * slope + offset));
+        return mask(p, grad[p] * scale + (raw[p] * slope + offset));
       });
     }
   });
@@ -81,13 +79,34 @@ SDC_INLINE auto into_rows(Range positions, Rows to) {
   };
 }
 
-// Calls step(index, parity) over a range. The parity picks one of two sets of accumulators, which
-// hides the latency of adding to them.
+// Several sets of accumulators hide the latency of adding to them.
+constexpr int kSets = 4;
+
+// Calls step(index, set) over a range.
 template <class Step>
 SDC_INLINE void alternate(Range range, Step step) {
   int64_t p = range.begin;
-  for (; p + 2 <= range.end; p += 2) step(p, 0), step(p + 1, 1);
-  if (p < range.end) step(p, 0);
+  for (; p + kSets <= range.end; p += kSets)
+    unroll<kSets>([&](auto set) SDC_INLINE_LAMBDA { step(p + set, set); });
+  for (; p < range.end; ++p) step(p, 0);
+}
+
+// The totals of two kinds of accumulators, in lanes 0 and 1.
+SDC_INLINE Vec totals(const Vec (&a)[kSets], const Vec (&b)[kSets]) {
+  Vec both[] = {(a[0] + a[1]) + (a[2] + a[3]), (b[0] + b[1]) + (b[2] + b[3])};
+  return sum_lanes<2>(both);
+}
+
+// The sums of the distances from the pivot and of their squares, in lanes 0 and 1.
+SDC_INLINE Vec sums_about(float pivot, const Vec* plane, Range positions, const uint16_t* live) {
+  Vec sum[kSets] = {}, squares[kSets] = {};
+  with_mask(live, Vec{}, [&](auto mask) SDC_INLINE_LAMBDA {
+    alternate(positions, [&](int64_t p, int set) SDC_INLINE_LAMBDA {
+      const Vec distance = mask(p, plane[p] - pivot);
+      sum[set] += distance, squares[set] += distance * distance;
+    });
+  });
+  return totals(sum, squares);
 }
 
 }  // namespace
@@ -129,7 +148,7 @@ Rows view_values(const Worker& worker, Run run, Range positions, Rows scratch) {
 
 Rows view_gradients(const Worker& worker, Run run, Range positions, Rows scratch) {
   const NodePlan& plan = worker.plan.nodes[run.value];
-  if (plan.settled || (worker.node(run.value).norm == Norm::kNone && !plan.live))
+  if (plan.settled || (worker.node(run.value).norm == Norm::kNone && worker.live(run.value).all))
     return {worker.gradient(run.value, run.channel) + positions.begin, plan.pitch};
   read_gradients(worker, run, positions, scratch);
   return scratch;
@@ -145,7 +164,8 @@ void deposit(const Worker& worker, Run run, Range positions, Rows from) {
   const Rows planes = plan.needs_raw
                           ? Rows{worker.plane(run.value, run.channel) + positions.begin, plan.pitch}
                           : from;
-  const uint16_t* live = plan.live ? plan.live + positions.begin : nullptr;
+  const LiveLanes& lanes = worker.live(run.value);
+  const uint16_t* live = lanes.all ? nullptr : &lanes.lanes[positions.begin];
   dispatch<kActivations>(node.activation, [&](auto kind) SDC_INLINE_LAMBDA {
     with_mask(live, Vec{}, [&](auto mask) SDC_INLINE_LAMBDA {
       dispatch<2>(run.overwrite, [&](auto overwrite) SDC_INLINE_LAMBDA {
@@ -153,7 +173,7 @@ void deposit(const Worker& worker, Run run, Range positions, Rows from) {
           const Vec *given = from[i], *raw = planes[i];
           const Vec scale = splat(affine.scale[c]), shift = splat(affine.shift[c]);
           const Vec center = splat(affine.center[c]);
-          Vec *grad = grads[i], plain[2] = {}, weighted[2] = {};
+          Vec *grad = grads[i], plain[kSets] = {}, weighted[kSets] = {};
           alternate({0, positions.size()}, [&](int64_t p, int set) SDC_INLINE_LAMBDA {
             const Vec z = raw[p];
             const Vec g = mask(p, chain_rule<decltype(kind)::value>(z * scale + shift, given[p]));
@@ -161,41 +181,36 @@ void deposit(const Worker& worker, Run run, Range positions, Rows from) {
             grad[p] = overwrite ? g : grad[p] + g;
           });
           if (!plan.summed) continue;
-          Vec both[] = {plain[0] + plain[1], weighted[0] + weighted[1]};
-          const Vec totals = sum_lanes<2>(both);
+          const Vec both = totals(plain, weighted);
           GradientSums& sums = worker.sums[plan.first_channel + c];
-          sums.plain += totals[0], sums.weighted += totals[1];
+          sums.plain += both[0], sums.weighted += both[1];
         }
       });
     });
   });
 }
 
+void merge_moments(Moments& moments, Vec totals, const Vec* plane, Range positions,
+                   const LiveLanes& live) {
+  const int count = live.count(positions);
+  // Pivots start at zero, and move only if the first values lie several deviations from it.
+  if (moments.count == 0 && totals[0] * totals[0] > 0.8f * float(count) * totals[1]) {
+    const float mean = totals[0] / float(count);
+    moments.pivot = mean, totals = sums_about(mean, plane, positions, live.unless_all());
+  }
+  moments.count += count, moments.sum += totals[0], moments.squares += totals[1];
+}
+
 void add_moments(const Worker& worker, Run run, Range positions, int strip, bool first) {
   if (worker.node(run.value).norm != Norm::kBatch || worker.shared.backward) return;
-  const uint16_t* live = worker.plan.nodes[run.value].live;
-  int count = live ? 0 : positions.size() * kLanes;
-  for (int p = positions.begin; live && p < positions.end; ++p) count += std::popcount(live[p]);
-  Moments* moments = worker.shared.moments + int64_t{strip} * worker.plan.widest + run.channel;
+  const LiveLanes& live = worker.live(run.value);
   const Rows planes{worker.plane(run.value, run.channel), worker.pitch(run.value)};
-  with_mask(live, Vec{}, [&](auto mask) SDC_INLINE_LAMBDA {
-    const auto sums_about = [&](const Vec* raw, float pivot) SDC_INLINE_LAMBDA {
-      Vec sum[2] = {}, squares[2] = {};
-      alternate(positions, [&](int64_t p, int set) SDC_INLINE_LAMBDA {
-        const Vec distance = mask(p, raw[p] - pivot);
-        sum[set] += distance, squares[set] += distance * distance;
-      });
-      Vec both[] = {sum[0] + sum[1], squares[0] + squares[1]};
-      return sum_lanes<2>(both);
-    };
-    for (int i = 0; i < run.count; ++i) {
-      Moments& channel = moments[i];
-      if (first || channel.count == 0)
-        channel = {count ? sums_about(planes[i], 0)[0] / count : 0, 0, 0, 0};
-      const Vec totals = sums_about(planes[i], float(channel.pivot));
-      channel.count += count, channel.sum += totals[0], channel.squares += totals[1];
-    }
-  });
+  Moments* moments = worker.moments(run.value, strip) + run.channel;
+  for (int i = 0; i < run.count; ++i) {
+    if (first) moments[i] = {};
+    const Vec totals = sums_about(float(moments[i].pivot), planes[i], positions, live.unless_all());
+    merge_moments(moments[i], totals, planes[i], positions, live);
+  }
 }
 
 }  // namespace sdc

@@ -6,14 +6,6 @@
 
 namespace sdc {
 
-// Equally spaced rows of vectors, one for each channel of a run.
-struct Rows {
-  Vec* first;
-  int64_t pitch;
-  Vec* operator[](int64_t row) const { return first + row * pitch; }
-  Rows from(int row) const { return {(*this)[row], pitch}; }
-};
-
 // Fills the cells of `count` windows that no plane has data for.
 void blank_windows(const Window& window, Rows to, int count, float fill = 0);
 
@@ -41,5 +33,9 @@ inline bool deposits_directly(const Worker& worker, int value) {
 
 // Counts freshly computed raw results into the batch statistics, if their node takes them.
 void add_moments(const Worker& worker, Run run, Range positions, int strip, bool first);
+
+// The same for one channel, whose sums about the current pivot are in lanes 0 and 1 of `totals`.
+void merge_moments(Moments& moments, Vec totals, const Vec* plane, Range positions,
+                   const LiveLanes& live);
 
 }  // namespace sdc

@@ -1,5 +1,6 @@
 #include "sweep.h"
 
+#include <bit>
 #include <cstdlib>
 
 namespace sdc {
@@ -110,7 +111,9 @@ void Sweep::add_cell(Window& window, int block, int y, int x) {
   if (std::abs(down) >= lanes_.tiles_y || std::abs(right) >= lanes_.tiles_x) {
     window.blanks.push_back(cell);
   } else if (down || right) {
-    window.halos.push_back({cell, position, lane_shift(down, right)});
+    const auto [shift, fresh] = shifts_.try_emplace({down, right});
+    if (fresh) shift->second = lane_shift(lanes_, down, right);
+    window.halos.push_back({cell, position, &shift->second});
   } else if (auto* last = window.segments.empty() ? nullptr : &window.segments.back();
              last && last->cell + last->count == cell && last->position + last->count == position) {
     ++last->count;
@@ -119,37 +122,34 @@ void Sweep::add_cell(Window& window, int block, int y, int x) {
   }
 }
 
-const LaneShift* Sweep::lane_shift(int down, int right) {
-  const auto [found, fresh] = shifts_.try_emplace({down, right});
-  LaneShift& shift = found->second;
-  for (int lane = 0; fresh && lane < lanes_.images() * lanes_.tiles(); ++lane) {
-    const int y = lanes_.tile_y(lane) + down, x = lanes_.tile_x(lane) + right;
-    if (y < 0 || y >= lanes_.tiles_y || x < 0 || x >= lanes_.tiles_x) continue;
-    shift.from[lane] = lanes_.lane(lanes_.image(lane), y, x);
+LaneShift lane_shift(Lanes lanes, int down, int right) {
+  LaneShift shift{};
+  for (int lane = 0; lane < lanes.images() * lanes.tiles(); ++lane) {
+    const int y = lanes.tile_y(lane) + down, x = lanes.tile_x(lane) + right;
+    if (y < 0 || y >= lanes.tiles_y || x < 0 || x >= lanes.tiles_x) continue;
+    shift.from[lane] = lanes.lane(lanes.image(lane), y, x);
     shift.lanes |= 1 << lane;
   }
-  return &shift;
+  return shift;
 }
 
-std::vector<uint16_t> live_lanes(const Graph& graph, const Grid& grid) {
-  const Lanes& lanes = graph.lanes;
-  const int positions = graph.positions(grid);
-  if (int64_t{graph.pass_images} * grid.height * grid.width == int64_t{positions} * kLanes)
-    return {};
-  std::vector<uint16_t> rows(grid.tile_height), columns(grid.tile_width), live;
+LiveLanes::LiveLanes(const Graph& graph, const Grid& grid, int images) {
+  const Lanes& layout = graph.lanes;
+  std::vector<uint16_t> rows(grid.tile_height), columns(grid.tile_width);
   for (int lane = 0; lane < kLanes; ++lane) {
     for (int y = 0; y < grid.tile_height; ++y)
-      rows[y] |= (lanes.tile_y(lane) * grid.tile_height + y < grid.height) << lane;
+      rows[y] |= (layout.tile_y(lane) * grid.tile_height + y < grid.height) << lane;
     for (int x = 0; x < grid.tile_width; ++x)
-      columns[x] |= (lanes.tile_x(lane) * grid.tile_width + x < grid.width) << lane;
+      columns[x] |= (layout.tile_x(lane) * grid.tile_width + x < grid.width) << lane;
   }
-  live.reserve(positions);
-  for (int first = 0; first < graph.pass_images; first += lanes.images()) {
-    const int used = std::min(lanes.images(), graph.pass_images - first) * lanes.tiles();
+  for (int block = 0; block < graph.blocks(); ++block) {
+    const int used =
+        std::clamp(images - block * layout.images(), 0, layout.images()) * layout.tiles();
     for (uint16_t row : rows)
-      for (uint16_t column : columns) live.push_back(row & column & ((1 << used) - 1));
+      for (uint16_t column : columns) lanes.push_back(row & column & ((1 << used) - 1));
   }
-  return live;
+  for (uint16_t bits : lanes) before.push_back(before.back() + std::popcount(bits));
+  all = before.back() == int64_t(lanes.size()) * kLanes;
 }
 
 std::vector<int> retiling(Lanes lanes, const Grid& from, const Grid& to) {

@@ -23,6 +23,14 @@ struct LaneShift {
   uint16_t lanes;
 };
 
+// Fetches from the tile that is so many down and to the right. Lanes with no such tile are left
+// out.
+LaneShift lane_shift(Lanes lanes, int down, int right);
+
+struct Neighbours {
+  LaneShift same, up, down, left, right;
+};
+
 // The pixels of a patch that use the same taps. Only transposed strides have more than one phase.
 struct Phase {
   std::vector<int> cells;        // Where each pixel's taps start in the window.
@@ -67,7 +75,6 @@ class Sweep {
  private:
   Window make_window(Range rows);
   void add_cell(Window& window, int block, int y, int x);
-  const LaneShift* lane_shift(int down, int right);
 
   Stencil stencil_;
   Lanes lanes_;
@@ -75,8 +82,16 @@ class Sweep {
   std::map<std::pair<int, int>, LaneShift> shifts_;
 };
 
-// For each position of a grid, a bit for each lane that holds a real pixel. Empty if all do.
-std::vector<uint16_t> live_lanes(const Graph& graph, const Grid& grid);
+// Which lanes of a grid hold real pixels, in a pass of so many images.
+struct LiveLanes {
+  bool all = true;
+  std::vector<uint16_t> lanes;  // For each position, a bit for each lane that holds a real pixel.
+  std::vector<int> before{0};   // How many real pixels come before each position.
+
+  LiveLanes(const Graph& graph, const Grid& grid, int images);
+  const uint16_t* unless_all() const { return all ? nullptr : lanes.data(); }
+  int count(Range positions) const { return before[positions.end] - before[positions.begin]; }
+};
 
 // For each float of a block on grid `to`, the float on grid `from` with the same pixel, or -1.
 std::vector<int> retiling(Lanes lanes, const Grid& from, const Grid& to);

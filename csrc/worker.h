@@ -7,7 +7,7 @@
 namespace sdc {
 
 // Per channel: value = activation(raw * scale + shift). With g the gradient ahead of the
-// activation, the raw result's gradient is g * scale + (raw - center) * slope + offset.
+// activation, the raw result's gradient is g * scale + raw * slope + offset.
 struct Affine {
   const float *scale, *shift, *center, *slope, *offset;
 };
@@ -22,6 +22,14 @@ struct GradientSums {
   double plain, weighted;
 };
 
+// Equally spaced rows of vectors, one for each channel of a run.
+struct Rows {
+  Vec* first;
+  int64_t pitch;
+  Vec* operator[](int64_t row) const { return first + row * pitch; }
+  Rows from(int row) const { return {(*this)[row], pitch}; }
+};
+
 // What the threads of a call share.
 struct Shared {
   const Plan& plan;
@@ -30,7 +38,7 @@ struct Shared {
   std::vector<Affine> affines;  // By node.
   float* coefficients;          // What the affines point to: [5][channel].
   float *zeros, *ones;          // For channels without a coefficient.
-  Moments* moments;             // [strip][channel of the current node]
+  Moments* moments;             // [team][strip][channel of the current node]
   GradientSums* sums;           // [thread][channel]
   float* weight_grads;          // [copy - 1][weight]; copy 0 is the gradient itself.
 
@@ -57,6 +65,9 @@ struct alignas(64) Worker {
 
   const Node& node(int index) const { return plan.graph.nodes[index]; }
   int64_t pitch(int value) const { return plan.nodes[value].pitch; }
+  const LiveLanes& live(int value) const {
+    return images.end == plan.graph.batch ? *plan.nodes[value].last_live : *plan.nodes[value].live;
+  }
   Vec* plane(int value, int channel) const {
     const NodePlan& at = plan.nodes[value];
     return locate(shared.backward ? at.backward : at.forward, at.pitch, channel);
@@ -64,13 +75,25 @@ struct alignas(64) Worker {
   Vec* gradient(int value, int channel) const {
     return locate(plan.nodes[value].gradient, pitch(value), channel);
   }
+  Rows planes(Run run, Range positions = {}) const {
+    return {plane(run.value, run.channel) + positions.begin, pitch(run.value)};
+  }
+  Rows gradients(Run run, Range positions = {}) const {
+    return {gradient(run.value, run.channel) + positions.begin, pitch(run.value)};
+  }
+
+  int strip(int index) const { return member ? member % plan.nodes[index].strips : 0; }
+  int share(int index) const { return member ? member / plan.nodes[index].strips : 0; }
   // The part of `channels` that the current slice of a node's stage covers.
   Range sliced(int index, int channels) const {
     return slice * (channels / plan.graph.stages[plan.nodes[index].stage].width());
   }
-  float* weight_grad(int index, int strip) const {
+  Moments* moments(int index, int strip) const {
+    return shared.moments + (int64_t{team} * plan.nodes[index].strips + strip) * plan.widest;
+  }
+  float* weight_grad(int index) const {
     if (!plan.graph.trains(node(index).weight)) return nullptr;
-    return shared.weight_grad(index, team * plan.nodes[index].strips + strip);
+    return shared.weight_grad(index, team * plan.nodes[index].strips + strip(index));
   }
 
  private:
@@ -85,6 +108,8 @@ void dense_forward(const Worker& worker, int node);
 void dense_backward(const Worker& worker, int node);
 void depthwise_forward(const Worker& worker, int node);
 void depthwise_backward(const Worker& worker, int node);
+void streaming_forward(const Worker& worker, int node);
+void streaming_backward(const Worker& worker, int node);
 void planewise_forward(const Worker& worker, int node);
 void planewise_backward(const Worker& worker, int node);
 

@@ -85,8 +85,10 @@ def _slice_stage(graph: Graph, stage: Stage, lanes: int) -> None:
     factor = sliced[-1].channels // width
     size = max(
         float(os.environ.get("K_L2", 0.4)) * L2_BYTES * graph.members / unit_bytes,
-        min(narrow * float(os.environ.get("K_NARROW", 0.75)), int(os.environ.get("K_CAP", 48)))
-        / factor,
+        min(
+            min(narrow * float(os.environ.get("K_NARROW", 0.75)), int(os.environ.get("K_CAP", 48))) / factor,
+            float(os.environ.get("K_L3", 8)) * 2**20 / (unit_bytes * graph.teams),
+        ),
         ROW_TILE / factor,
     )
     step = max(ROW_TILE // factor, 1)

@@ -112,7 +112,9 @@ def choose_tiles(graph: Graph, lanes: int, threads: int) -> None:
     for down, across in itertools.product(*(range(1, limit + 1) for limit in limits)):
         if per_block := lanes // (down * across):
             sizes = {min(per_block << k, graph.batch) for k in range(6)}
-            choices += [((down, across), n) for n in ([graph.batch] if one_pass else sorted(sizes))]
+            if one_pass:
+                sizes = {ceil(graph.batch / n) for n in range(1, threads + 1) if threads % n == 0}
+            choices += [((down, across), size) for size in sorted(sizes)]
     graph.tiles, graph.pass_images = min(choices, key=lambda choice: cycles(*choice))
     if forced := os.environ.get("K_TILES"):
         a, b, n = map(int, forced.split(","))
