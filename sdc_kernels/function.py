@@ -17,26 +17,30 @@ from .chain import Chain, Conv
 
 class ChainFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, executor: Executor, call: Call, *operands: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, executor: Executor, call: Call, norms: Sequence[nn.BatchNorm2d], *operands: Tensor
+    ) -> tuple[Tensor, ...]:
         outputs, statistics, saved = executor.forward(call, operands)
+        # Here, since a checkpoint's recomputation stops as soon as the tensors below are saved.
+        _update_norms(call, norms, statistics)
         ctx.executor, ctx.call = executor, call
         ctx.save_for_backward(statistics, saved, *operands)
         ctx.set_materialize_grads(False)
         needs = [call.value_needs_grad[value] for value in call.chain.outputs]
         constant = [y for y, needed in zip(outputs, needs, strict=True) if not needed]
-        ctx.mark_non_differentiable(statistics, *constant)
-        return statistics, *outputs
+        ctx.mark_non_differentiable(*constant)
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         statistics, saved, *operands = ctx.saved_tensors
         if torch.is_grad_enabled() or any(map(_is_batched, grads)):
-            return None, None, *_differentiable_backward(ctx.call, operands, grads[1:])
-        found = ctx.executor.backward(ctx.call, operands, statistics, saved, grads[1:])
-        if any(grad is None for grad in grads[1:]):
-            reached = _reached_operands(ctx.call.chain, grads[1:])
+            return None, None, None, *_differentiable_backward(ctx.call, operands, grads)
+        found = ctx.executor.backward(ctx.call, operands, statistics, saved, grads)
+        if any(grad is None for grad in grads):
+            reached = _reached_operands(ctx.call.chain, grads)
             found = [grad if used else None for grad, used in zip(found, reached, strict=True)]
-        return None, None, *found
+        return None, None, None, *found
 
 
 def _reached_operands(chain: Chain, grad_outputs: Sequence[Tensor | None]) -> list[bool]:
@@ -142,10 +146,14 @@ def run_call(
     if executor is None:
         outputs, statistics = reference.run(call.chain, operands)
     elif call.differentiable:
-        statistics, *outputs = ChainFunction.apply(executor, call, *operands)
+        return ChainFunction.apply(executor, call, norms, *operands)
     else:
         outputs, statistics, _ = executor.forward(call, operands)
+    _update_norms(call, norms, statistics)
+    return outputs
+
+
+def _update_norms(call: Call, norms: Sequence[nn.BatchNorm2d], statistics: Tensor) -> None:
     if norms:
         widths = [shape.channels for shape in call.normed_shapes]
         update_running_statistics(norms, statistics, widths, empty=call.shapes[0].batch == 0)
-    return outputs
