@@ -3,6 +3,7 @@
 from . import functional
 from .backends import use_backend
 from .blocks import DPDBlock, PSDBlock, SdcBlock
+from .cpu.pool import release_workspace
 from .fusion import explain, freeze, fuse, unfuse
 from .layers import DepthwiseConv2d, ReorderGroupConv1x1, SuccessiveDepthwiseConv2d
 
@@ -18,6 +19,7 @@ __all__ = [
     "freeze",
     "functional",
     "fuse",
+    "release_workspace",
     "unfuse",
     "use_backend",
 ]

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from . import reference
 from .backends import BY_DEVICE, Executor, choose, forced_backend, load
@@ -149,7 +150,9 @@ def _differentiate(ctx: Any, grad_outputs: list[Tensor | None], *_: Any) -> tupl
 chain_forward.register_autograd(_differentiate, setup_context=_keep)
 
 
-def _backend_for(chain: Chain, operands: Sequence[Tensor], autocast: Any) -> tuple[str, Call] | None:
+def _backend_for(
+    chain: Chain, operands: Sequence[Tensor], autocast: Any
+) -> tuple[str, Call] | None:
     """Decides once, on the sizes that the compiler first saw."""
     try:
         call = checked_call(chain, operands, autocast, torch.is_grad_enabled())
@@ -185,8 +188,19 @@ def _traced_chain(text: str, *operands: Tensor) -> tuple[Tensor, ...]:
 
 
 @torch.compiler.assume_constant_result
-def text_of(build: Callable[..., Chain], description: tuple[Any, ...]) -> str:
+def _built_text(build: Callable[..., Chain], description: tuple[Any, ...]) -> str:
     return encode(build(*description))
+
+
+def _concrete(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple([_concrete(item) for item in value])
+    return guard_scalar(value) if isinstance(value, int | float) else value
+
+
+def text_of(build: Callable[..., Chain], description: tuple[Any, ...]) -> str:
+    """Builds a chain outside Dynamo, which then guards the numbers that describe it."""
+    return _built_text(build, _concrete(description))
 
 
 def run_chain(

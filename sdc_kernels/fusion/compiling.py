@@ -17,6 +17,7 @@ from .. import compiled
 from .guard import has_global_hooks, hooks_of
 from .install import FusedForward
 from .plan import Plan
+from .sandbox import class_attribute
 from .segments import Segment
 from .symbols import CONSTANTS
 from .trace import Signature, describe_arguments
@@ -29,23 +30,29 @@ class _CompiledPlan:
         self.plan = plan
         for segment in plan.segments:
             segment.text = compiled.encode(segment.chain)
-        modules = {id(vars(module)): module for module in forward.module.modules()}
-        self.settings, self.children = [], []
+        self.entries, self.members, self.children = [], [], []
         for read, name, value in plan.guard.facts:
-            module = modules.get(id(getattr(read, "__self__", None)))
-            if module is not None and name == "_modules":
-                self.children.append((module, list(value.values())))
-            elif module is not None and name in vars(module) and _is_setting(value):
-                self.settings.append((module, name, value))
-        self.unhooked = [module for module in modules.values() if not any(hooks_of(module))]
+            space = getattr(read, "__self__", None)
+            if isinstance(space, dict) and name == "_modules":
+                self.children.append((space[name], list(value.values())))
+            elif isinstance(space, dict) and read == space.get and _is_setting(value):
+                self.entries.append((space, name, value))
+            elif getattr(read, "func", None) is class_attribute and _is_setting(value):
+                self.members.append((read.args[0][0], name, value))  # type: ignore[attr-defined]
+        tensors = plan.guard.tensors
+        places = zip(tensors.spaces, tensors.names, tensors(), strict=True)
+        self.entries += [(space, name, None) for space, name, tensor in places if tensor is None]
+        self.unhooked = [m for m in forward.module.modules() if not any(hooks_of(m))]
 
     def is_current(self) -> bool:
         current = True
-        for module, name, value in self.settings:
-            current = current and getattr(module, name) == value
-        for module, children in self.children:
-            current = current and len(module._modules) == len(children)
-            for child, known in zip(module._modules.values(), children, strict=False):
+        for space, name, value in self.entries:
+            current = current and space.get(name) == value
+        for cls, name, value in self.members:
+            current = current and getattr(cls, name) == value
+        for modules, children in self.children:
+            current = current and len(modules) == len(children)
+            for child, known in zip(modules.values(), children, strict=False):
                 current = current and child is known
         for module in self.unhooked:
             current = current and not (module._forward_hooks or module._forward_pre_hooks)
@@ -53,16 +60,18 @@ class _CompiledPlan:
 
 
 def _is_setting(value: Any) -> bool:
-    return all(map(_is_setting, value)) if type(value) is tuple else type(value) in CONSTANTS
+    if type(value) in (tuple, list, dict):
+        return all(map(_is_setting, value.values() if isinstance(value, dict) else value))
+    return type(value) in CONSTANTS
 
 
 @torch.compiler.assume_constant_result
 def _plan_name(forward: FusedForward, signature: Signature) -> str:
     """Keeps a plan in an attribute, which is something that Dynamo can follow and guard."""
     for name, kept in vars(forward).items():
-        if isinstance(kept, _CompiledPlan) and kept.plan.signature == signature:
-            if kept.plan.guard.holds():
-                return name
+        suits = isinstance(kept, _CompiledPlan) and kept.plan.signature == signature
+        if suits and kept.plan.guard.holds():
+            return name
     name = f"compiled{next(_serials)}"
     setattr(forward, name, _CompiledPlan(forward, forward.make_plan(signature)))
     return name

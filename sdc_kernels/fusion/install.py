@@ -37,6 +37,11 @@ class FusedForward(Override):
         """The original forward, which is also where ``inspect`` finds the signature and source."""
         return type(self.module).forward.__get__(self.module)
 
+    @property
+    def __code__(self) -> Any:
+        """``torch.export`` reads this from a forward."""
+        return type(self.module).forward.__code__
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             if not (self.frozen or torch.compiler.is_exporting()):
@@ -92,19 +97,29 @@ def _is_left_plain(module: nn.Module) -> bool:
     return "forward" not in vars(module) and _is_block(module)
 
 
-# PyTorch copies a module's attributes wholesale, which would leave a shallow copy or a DataParallel
-# replica running the original's forward. These two give each its own.
-def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+def _bare(module: nn.Module) -> nn.Module:
+    """A shallow copy with the original forward."""
     bare = object.__new__(type(module))
     vars(bare).update(vars(module))
     _uninstall(bare)
-    make, args, *rest = bare.__reduce_ex__(protocol)
+    return bare
+
+
+def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+    make, args, *rest = _bare(module).__reduce_ex__(protocol)
     forward = fused_forward_of(module)
     return (_remake, (make, args, forward.frozen), *rest) if forward else (make, args, *rest)
 
 
 def _remake(make: Any, args: tuple[Any, ...], frozen: bool) -> nn.Module:
     return _install(make(*args), frozen)
+
+
+def _scriptable(module: nn.Module) -> nn.Module:
+    # TorchScript goes on to replace the children in the same way, so they get a dict of their own.
+    bare = _bare(module)
+    vars(bare)["_modules"] = module._modules.copy()
+    return bare
 
 
 def _replicate(module: nn.Module) -> nn.Module:
@@ -114,7 +129,10 @@ def _replicate(module: nn.Module) -> nn.Module:
     return replica
 
 
+# PyTorch copies a module's attributes wholesale, which would leave a shallow copy or a DataParallel
+# replica running the original's forward. TorchScript needs a forward that has source code.
 _COPIERS: dict[str, Callable[..., Any]] = {
+    "__prepare_scriptable__": _scriptable,
     "__reduce_ex__": _reduce,
     "_replicate_for_data_parallel": _replicate,
 }

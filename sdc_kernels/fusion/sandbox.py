@@ -118,7 +118,7 @@ def _isinstance(value: Any, classes: Any) -> bool:
     return issubclass(nn.Parameter if value._node.place else Tensor, _real(classes))
 
 
-def _class_attribute(classes: tuple[type, ...], name: str) -> Any:
+def class_attribute(classes: tuple[type, ...], name: str) -> Any:
     for cls in classes:
         if name in cls.__dict__:
             return cls.__dict__[name]
@@ -225,7 +225,7 @@ class Sandbox:
         return function if module is None else functools.partial(function, self.admit(module))
 
     def _member(self, classes: tuple[type, ...], name: str) -> Any:
-        return self.evidence.observe(classes, functools.partial(_class_attribute, classes), name)
+        return self.evidence.observe(classes, functools.partial(class_attribute, classes), name)
 
     def super(self, *args: Any) -> _Super:
         if not args:

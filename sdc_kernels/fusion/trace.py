@@ -38,7 +38,9 @@ def describe_arguments(value: Any, tensors: list[Tensor]) -> Any:
     return (kind, value) if kind in CONSTANTS else None
 
 
-def _drops_nothing(input: Node, p: float = 0.5, training: bool = True, **_: Any) -> bool:
+def _drops_nothing(
+    input: Node, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> bool:
     return 0 <= p <= 1 and (p == 0 or training is False)
 
 

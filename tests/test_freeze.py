@@ -1,0 +1,131 @@
+"""`freeze` against plain eval in float64."""
+
+import copy
+import gc
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import sdc_models
+import torch
+from families import FAMILIES, settled
+from harness import LAYOUTS, assert_close
+from torch import nn
+from twins import Inverted, chains_of, plain_twin, randomise, recorded_ops, small_network, unit
+
+import sdc_kernels as sk
+from sdc_kernels.call import CALLS_KEPT_PER_CHAIN, Call
+
+pytestmark = pytest.mark.usefixtures("never_loses")
+
+
+def assert_frozen_matches(model, example, *others):
+    frozen, exact = sk.freeze(model, example), plain_twin(model).eval()
+    for x in example, *others:
+        with torch.no_grad():
+            assert_close(frozen(x), exact(x.cpu().double()), str(tuple(x.shape)))
+    return frozen
+
+
+@pytest.mark.parametrize("name", sdc_models.list_models())
+def test_every_network(name):
+    model = sdc_models.create_model(name, num_classes=5)
+    first = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
+    x = torch.randn(4, first.in_channels, 32, 32)
+    assert_frozen_matches(settled(model, x), x[:1], x[:2, :, :19, :27])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_drop_in_models_run_whole_in_one_chain(name):
+    x = torch.randn(4, 3, 48, 48)
+    frozen = assert_frozen_matches(settled(FAMILIES[name](), x), x[:1], x[:2, :, :33, :41])
+    with recorded_ops() as names:
+        frozen(x)
+    assert not {"aten::convolution", "aten::linear", "aten::batch_norm"} & set(names)
+    assert len(chains_of(frozen, x)) == 1
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_other_batch_and_image_sizes(backend, layout):
+    blocks = sk.SdcBlock(3, 6, expansion=2), sk.SdcBlock(6, 12, 2, 1), nn.AdaptiveAvgPool2d(1)
+    model = randomise(nn.Sequential(*blocks, nn.Flatten(), nn.Linear(12, 5))).to(backend.device)
+    sizes = [(1, 8, 8), (2, 7, 9), (17, 5, 3), (100, 2, 3), (1, 31, 17), (2, 1, 1)]
+    inputs = [torch.randn(n, 3, h, w, device=backend.device) for n, h, w in sizes]
+    inputs = inputs[:2] if backend.interpreted else inputs
+    assert_frozen_matches(model, *(x.contiguous(memory_format=layout) for x in inputs))
+
+
+def test_it_is_a_snapshot_and_leaves_the_model_alone():
+    model, x = small_network(), torch.randn(2, 3, 6, 5)
+    model[1].filter[2] = nn.PReLU()
+    model.features = model(x)
+    state = copy.deepcopy(model.state_dict())
+    frozen = sk.freeze(model, x)
+    assert all(map(torch.equal, model.state_dict().values(), state.values()))
+    assert all(m.training and "forward" not in vars(m) for m in model.modules())
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    y = frozen(x)
+    for tensor in model.state_dict().values():
+        tensor.add_(1)
+    model[2] = nn.Identity()
+    assert torch.equal(frozen(x), y) and not y.requires_grad
+    assert torch.equal(pickle.loads(pickle.dumps(frozen))(x), y)
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.small, self.large = Inverted(), Inverted()
+        self.tail = nn.Sequential(nn.GroupNorm(2, 4), nn.Dropout(), unit(4, 4, 3))
+
+    def forward(self, x):
+        return self.tail(self.large(x) if x.size(2) > 5 else self.small(x))
+
+
+def test_parts_that_it_cannot_take_run_in_pytorch():
+    x = torch.randn(2, 4, 6, 5)
+    frozen = assert_frozen_matches(randomise(Branching()), x, x[:, :, :4])
+    assert chains_of(frozen, x) == [
+        ("large.expand.0", "large.filter.0", "large.project.0"),
+        ("tail.2.0",),
+    ]
+
+
+def test_float64_and_several_inputs():
+    layer = randomise(sk.ReorderGroupConv1x1(8, 4, 2, norm=True)).double().eval()
+    inputs = tuple(torch.randn(2, 2, 4, 3, 3).double())
+    assert_close(sk.freeze(layer, inputs)(*inputs), layer(*inputs), tolerance=1e-12)
+
+
+def test_bad_inputs_get_clear_errors():
+    x = torch.randn(2, 3, 6, 5)
+    with torch.inference_mode():
+        frozen = sk.freeze(small_network(), x)
+    with pytest.raises(RuntimeError, match="inference only"):
+        frozen(x.clone().requires_grad_())
+    with torch.no_grad():
+        assert torch.equal(frozen(x.clone().requires_grad_()), frozen(x))
+    with pytest.raises(RuntimeError, match="to have 3 channels"):
+        frozen(x[:, :2])
+    assert frozen(x[:0]).shape == (0, 3)
+
+
+def test_concurrent_calls():
+    inputs = [torch.randn(1 + size % 3, 3, size, 40) for size in range(20, 44)]
+    model = small_network()
+    expected = list(map(sk.freeze(model, inputs[0]), inputs))
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(sk.freeze(model, inputs[0]), inputs * 3))
+    assert all(map(torch.equal, found, expected * 3))
+
+
+def test_memory_is_bounded_across_sizes():
+    def calls_alive():
+        gc.collect()
+        return sum(type(item) is Call for item in gc.get_objects())
+
+    frozen = sk.freeze(small_network(), torch.randn(1, 3, 4, 4))
+    before = calls_alive()
+    for size in range(1, 6 * CALLS_KEPT_PER_CHAIN):
+        frozen(torch.randn(1, 3, size, 3))
+    assert calls_alive() - before <= 2 * CALLS_KEPT_PER_CHAIN
