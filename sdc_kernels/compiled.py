@@ -119,7 +119,7 @@ def _fake_forward(
 
 
 def _unknown_size() -> Any:
-    """``new_dynamic_size`` breaks the graph unless the user opted in, but no user code sees this."""
+    """``new_dynamic_size`` breaks the graph unless users opt in, but they never see this."""
     context = torch.library.get_ctx()
     return torch._library.fake_impl.allocate_size(context._shape_env)
 

@@ -1,5 +1,6 @@
 """What `fuse` finds in hand-written models, and what it must leave as it was."""
 
+import collections
 import copy
 import inspect
 import io
@@ -26,7 +27,7 @@ from twins import (
 )
 
 import sdc_kernels as sk
-from sdc_kernels.fusion.install import PLANS_KEPT
+from sdc_kernels.fusion.install import FREE_PLANS
 
 pytestmark = pytest.mark.usefixtures("never_loses")
 
@@ -81,6 +82,7 @@ ONE_CHAIN = {
     "shared conv": lambda self, x: self.a[0](self.a[0](x)),
     "asks for channels": lambda self, x: self.b(self.a(x)) if x.size(1) == 4 else None,
     "asks for a type": lambda self, x: self.a(x) if isinstance(x, torch.Tensor) else None,
+    "sum of branches": lambda self, x: sum(branch(x) for branch in (self.a, self.b)),
     "in-place sum": in_place_sum,
     "aliased in place": aliased_in_place,
     "split and joined": split_and_joined,
@@ -205,6 +207,7 @@ STATEFUL = [
     keeps_features,
     logs_globally,
     fills_a_list,
+    lambda self, x: (self.filler(x, self.kept), self.a(x) * len(self.kept))[1],
     lambda self, x: self.a(x) * random.random(),
     lambda self, x: self.a(x) * np.random.rand(),
     lambda self, x: self.a(x) * self.generator.random(),
@@ -297,6 +300,15 @@ def test_a_conv_swapped_in_after_the_first_call(name):
     assert_step_matches(model, image())
 
 
+def replace_parameters(model):
+    model[0][0]._parameters = {"weight": nn.Parameter(torch.randn(4, 3, 3, 3)), "bias": None}
+
+
+def replace_hooks(model):
+    model[0][0]._forward_hooks = collections.OrderedDict()
+    model[0][0].register_forward_hook(lambda module, args, y: -y)
+
+
 CHANGES = {
     "eval": lambda model: model.eval(),
     "one norm in eval": lambda model: model[1].filter[1].eval(),
@@ -310,6 +322,9 @@ CHANGES = {
     "appended": lambda model: model.append(nn.Softmax(1)),
     "deleted": lambda model: model.__delitem__(1),
     "patched forward": lambda model: setattr(model[1].filter[2], "forward", torch.tanh),
+    "new class": lambda model: setattr(model[1].filter[0], "__class__", Doubled),
+    "new parameter dict": replace_parameters,
+    "new hook dict": replace_hooks,
     "parametrised": lambda model: parametrizations.orthogonal(model[1].expand[0]),
 }
 
@@ -332,11 +347,11 @@ def test_pruning_after_the_first_call():
 def test_a_setting_that_never_rests_stops_being_planned_for():
     model, x = with_forward(lambda self, x: self.a(x) * self.gain).eval(), image()
     plans = set()
-    for step in range(1, 30):
+    for step in range(1, 2 * FREE_PLANS):
         model.gain = step
         assert_close(model(x), model.a(x) * step)
         plans.update(model.forward.plans)
-    assert len(plans) == PLANS_KEPT
+    assert len(plans) == FREE_PLANS
 
 
 @pytest.mark.parametrize("early", [True, False])

@@ -74,12 +74,14 @@ def photographs():
 
 def fine_tuning_losses(model, x, labels):
     optimiser = torch.optim.SGD(model.train().parameters(), 1e-3, momentum=0.9)
+    losses = []
     for _ in range(8):
         optimiser.zero_grad()
         loss = F.cross_entropy(model(x), labels)
         loss.backward()
         optimiser.step()
-        yield loss.detach()
+        losses.append(loss.detach())
+    return torch.stack(losses)
 
 
 @pytest.mark.network
@@ -95,7 +97,10 @@ def test_pretrained_models_on_photographs(name):
     assert_close(sk.freeze(plain, x)(x), expected)
     assert torch.equal(logits.argmax(1), expected.argmax(1))
 
-    ours, theirs = (torch.stack(list(fine_tuning_losses(m, x, labels))) for m in (model, plain))
-    print("fused losses", ours.tolist(), "plain losses", theirs.tolist(), sep="\n")
-    assert theirs[-1] < theirs[0] / 2
-    assert_close(ours, theirs, tolerance=1e-2)
+    # Eight images make this chaotic, so the yardstick is plain float32's own distance from float64.
+    exact = fine_tuning_losses(plain_twin(plain), x.double(), labels)
+    ours, theirs = (fine_tuning_losses(network, x, labels) for network in (model, plain))
+    print(name, "losses", relative_error(ours, exact), relative_error(theirs, exact))
+    assert exact[-1] < exact[0] / 2
+    assert_close(ours[0], exact[0])
+    assert_close(ours, exact, tolerance=3 * relative_error(theirs, exact))

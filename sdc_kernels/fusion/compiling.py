@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import compiled
-from .guard import has_global_hooks, hooks_of
+from .guard import has_global_hooks, has_hooks
 from .install import FusedForward
 from .plan import Plan
 from .sandbox import class_attribute
@@ -42,7 +42,7 @@ class _CompiledPlan:
         tensors = plan.guard.tensors
         places = zip(tensors.spaces, tensors.names, tensors(), strict=True)
         self.entries += [(space, name, None) for space, name, tensor in places if tensor is None]
-        self.unhooked = [m for m in forward.module.modules() if not any(hooks_of(m))]
+        self.unhooked = [m for m in forward.module.modules() if not has_hooks(m)]
 
     def is_current(self) -> bool:
         current = True

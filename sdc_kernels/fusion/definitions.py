@@ -34,7 +34,7 @@ def _batch_norm(sandbox: Sandbox, norm: Any, x: Symbol) -> Symbol:
     names: dict[Role, str] = {"scale": "weight", "shift": "bias"}
     if not norm.training:
         names |= {"mean": "running_mean", "variance": "running_var"}
-    places = {role: sandbox.place(module, name) for role, name in names.items()}
+    places = {role: sandbox.evidence.locate(module, name) for role, name in names.items()}
     tensors: dict[Role, Place] = {role: place for role, place in places.items() if place}
     action = Norm("mean" not in tensors, norm.eps, "scale" in tensors, "shift" in tensors)
     if ("mean" in tensors) == ("variance" in tensors) and action.eps > 0:

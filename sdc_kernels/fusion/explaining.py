@@ -45,17 +45,22 @@ class _Names:
         return self.names.get(module) or type(module).__name__
 
 
-def _call_part(node: Node, name: _Names) -> Part:
-    function = node.function
-    if isinstance(function, nn.Module):
-        return Part(name(function), False, node.obstacle)
-    call = function if isinstance(function, str) else getattr(function, "__name__", "")
-    reason = node.obstacle or "chains have no such operation"
+def _reason(node: Node) -> str:
     if node.in_place:
-        reason = "it overwrites a tensor that is visible outside the chain"
-    elif node.action is not None or node.view:
-        reason = "it reuses a norm or a view from before"
-    return Part(f"{call} in {name(node.owner)}", False, reason)
+        return "it overwrites a tensor that is visible outside the chain"
+    if node.action is not None or node.view:
+        return "it reuses a norm or a view from before"
+    return node.obstacle or "chains have no such operation"
+
+
+def _call_parts(nodes: list[Node], name: _Names) -> Iterator[Part]:
+    for (owner, reason), group in itertools.groupby(nodes, lambda n: (n.owner, _reason(n))):
+        functions = [node.function for node in group]
+        modules = [function for function in functions if isinstance(function, nn.Module)]
+        yield from (Part(name(module), False, reason) for module in modules)
+        calls = dict.fromkeys(str(getattr(f, "__name__", f)) for f in functions if f not in modules)
+        if calls:
+            yield Part(f"{', '.join(calls)} in {name(owner)}", False, reason)
 
 
 def _plan_parts(module: nn.Module, plan: Plan, name: _Names) -> Iterator[Part]:
@@ -66,8 +71,9 @@ def _plan_parts(module: nn.Module, plan: Plan, name: _Names) -> Iterator[Part]:
         convs = tuple(name(node.owner) for node in nodes if isinstance(node.action, Conv))
         ends = dict.fromkeys(name(node.owner) for node in (nodes[0], nodes[-1]))
         yield Part(" to ".join(ends), segment.fused, segment.outcome, convs)
-    for node in plan.between:
-        yield _call_part(node, name)
+    yield from _call_parts(plan.between, name)
+    for node in plan.dense:
+        yield Part(name(node.owner), False, "no depthwise or grouped conv can share its chain")
 
 
 def _find_parts(model: nn.Module) -> list[Part]:

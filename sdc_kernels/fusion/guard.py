@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Iterable
+from types import NoneType
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from .nodes import Place
+from .nodes import Place, Untraceable
 
+ORDINARY = frozenset({Tensor, nn.Parameter})
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
 _shape = operator.attrgetter("shape")
@@ -19,8 +21,8 @@ def has_global_hooks() -> bool:
     return any(_GLOBAL_HOOKS)
 
 
-def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
-    return [vars(module)[name] for name in _HOOKS]
+def has_hooks(module: nn.Module) -> bool:
+    return any(map(vars(module).get, _HOOKS))
 
 
 def snapshot(value: Any) -> Any:
@@ -43,7 +45,7 @@ class Fact(NamedTuple):
 
 
 class Fetch:
-    """Looks tensors up where their modules keep them."""
+    """Looks up what is now in each of these places."""
 
     def __init__(self, places: Iterable[Place]) -> None:
         places = list(places)
@@ -60,6 +62,8 @@ class Evidence:
     def __init__(self) -> None:
         self.facts: dict[Hashable, Fact] = {}
         self.places: dict[Hashable, Place] = {}
+        self.homes: dict[int, Place] = {}
+        """Where the dicts that hold those tensors are kept."""
         self.weights: list[Place] = []
         self.unhooked: list[nn.Module] = []
 
@@ -72,9 +76,17 @@ class Evidence:
             self.facts[subject, key] = Fact(read, key, snapshot(value))
         return value
 
-    def locate(self, space: dict[str, Any], name: str) -> Place | None:
+    def locate(self, module: nn.Module, name: str) -> Place | None:
         """Relies on the type of a tensor, or on there being none, but not on which one it is."""
+        space = vars(module)
+        for home in ("_parameters", "_buffers"):
+            if name in space[home]:
+                self.homes[id(space[home])] = Place(space, home)
+                space = space[home]
+                break
         place = self.places[id(space), name] = Place(space, name)
+        if name not in space or type(space[name]) not in (*ORDINARY, NoneType):
+            raise Untraceable(f"its {name} is not an ordinary stored tensor")
         return None if space[name] is None else place
 
     def weight_shape(self, place: Place) -> tuple[int, ...]:
@@ -82,12 +94,11 @@ class Evidence:
         return tuple(place.space[place.name].shape)
 
     def is_hooked(self, module: nn.Module) -> bool:
-        hooks = hooks_of(module)
-        if any(hooks):
-            self.facts[id(module), "hooks"] = Fact(any, hooks, True)
+        if hooked := has_hooks(module):
+            self.facts[id(module), "hooks"] = Fact(has_hooks, module, True)
         else:
             self.unhooked.append(module)
-        return any(hooks)
+        return hooked
 
 
 class Guard:
@@ -96,7 +107,9 @@ class Guard:
         self.reads = [fact.read for fact in self.facts]
         self.keys = [fact.key for fact in self.facts]
         self.values = [fact.value for fact in self.facts]
-        self.hooks = [hooks for module in evidence.unhooked for hooks in hooks_of(module)]
+        self.hooks = Fetch(Place(vars(m), name) for m in evidence.unhooked for name in _HOOKS)
+        self.homes = Fetch(evidence.homes.values())
+        self.spaces = self.homes()
         self.tensors, self.weights = Fetch(evidence.places.values()), Fetch(evidence.weights)
         self.types = list(map(type, self.tensors()))
         self.shapes = list(map(_shape, self.weights()))
@@ -105,7 +118,8 @@ class Guard:
         try:
             return (
                 list(map(operator.call, self.reads, self.keys)) == self.values
-                and not any(self.hooks)
+                and not any(self.hooks())
+                and all(map(operator.is_, self.homes(), self.spaces))
                 and list(map(type, self.tensors())) == self.types
                 and list(map(_shape, self.weights())) == self.shapes
             )

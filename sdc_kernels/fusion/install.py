@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +17,8 @@ from .trace import Signature, describe_arguments
 
 Model = TypeVar("Model", bound=nn.Module)
 PLANS_KEPT = 8
-CALLS_PER_PLAN = 100
-"""Past the first few plans, a module that keeps changing earns a new one only this often."""
+FREE_PLANS, CALLS_PER_PLAN = 32, 100
+"""Past its free plans, a module that keeps changing earns a new one only this often."""
 
 
 class FusedForward(Override):
@@ -27,7 +27,7 @@ class FusedForward(Override):
     def __init__(self, module: nn.Module, frozen: bool) -> None:
         self.module, self.frozen = module, frozen
         self.plans: list[Plan] = []
-        self.credit = PLANS_KEPT * CALLS_PER_PLAN
+        self.credit = FREE_PLANS * CALLS_PER_PLAN
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedForward, (self.module, self.frozen)
@@ -57,7 +57,8 @@ class FusedForward(Override):
         return type(self.module).forward(self.module, *args, **kwargs)
 
     def plan_for(self, signature: Signature) -> Plan | None:
-        if self.credit < PLANS_KEPT * CALLS_PER_PLAN:
+        # None is earned in backward, where a checkpoint must retake the path that forward took.
+        if self.credit < FREE_PLANS * CALLS_PER_PLAN and torch._C._current_graph_task_id() < 0:
             self.credit += 1
         plans = self.plans
         for plan in plans:
@@ -106,7 +107,7 @@ def _bare(module: nn.Module) -> nn.Module:
 
 
 def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-    make, args, *rest = _bare(module).__reduce_ex__(protocol)
+    make, args, *rest = cast(tuple[Any, ...], _bare(module).__reduce_ex__(protocol))
     forward = fused_forward_of(module)
     return (_remake, (make, args, forward.frozen), *rest) if forward else (make, args, *rest)
 

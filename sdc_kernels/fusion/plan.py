@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..chain import Conv
@@ -33,6 +34,8 @@ class Plan:
         self.segments: list[Segment] = []
         self.between: list[Node] = []
         """The calls that no chain can take."""
+        self.dense: list[Node] = []
+        """The convs that are not worth a chain."""
         self.signature, self.obstacle = signature, ""
         self.frozen, self.whole = frozen, isinstance(module, AlwaysFused)
         tracer = Tracer(is_left_plain, takes_linear=frozen)
@@ -67,6 +70,7 @@ class Plan:
                 backwards += [(node, None) for node in reversed(region.afterwards)]
                 backwards.append((Node(segment, tuple(region.arguments)), region.outputs))
             else:
+                self.dense[:0] = [node for node in part if isinstance(node.action, Conv)]
                 backwards += [(node, None) for node in reversed(part)]
             wanted.update(read for node, _ in backwards[first:] for read in node.reads)
         return backwards[::-1]
@@ -75,5 +79,6 @@ class Plan:
 def _accept_any_layout(outputs: list[Node], nodes: list[Node]) -> None:
     """A chain's outputs take its input's layout, whatever ``contiguous`` was called within it."""
     for node in nodes:
-        if node.function == "view" and node.args[0] in outputs and len(node.args) > 2:
+        recasts = any(isinstance(arg, torch.dtype) for arg in node.args) or node.kwargs
+        if node.function == "view" and node.args[0] in outputs and not recasts:
             node.function = "reshape"

@@ -143,7 +143,10 @@ def _interpolate(
     return follow(Upsample(int(factors[0])), input, pooled=False)
 
 
-def _add(input: Node, other: Node, *, inplace: bool = False) -> Found:
+def _add(input: Any, other: Node, *, inplace: bool = False) -> Found:
+    if type(input) is int and input == 0:  # How ``sum`` and running totals start.
+        need(other.is_tensor)
+        return follow(Sum(), other)
     found = follow(Sum(), input, other, in_place=inplace)
     alike = (input.channels, input.pooled) == (other.channels, other.pooled)
     need(input.channels and alike, _UNLIKE)

@@ -22,7 +22,7 @@ from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from .definitions import DEFINITIONS, qualified_name
 from .guard import Evidence
-from .nodes import Node, Place, Untraceable
+from .nodes import Node, Untraceable
 from .symbols import CONSTANTS, Symbol
 
 _PURE: set[Any] = {abs, all, any, bool, dict, divmod, enumerate, float, getattr, hasattr, int, iter}
@@ -38,7 +38,7 @@ class Override:
 
 @functools.lru_cache(maxsize=1024)
 def _inspect(code: types.CodeType) -> tuple[str, bool]:
-    """What the code does that stand-ins would not notice, and if it asks whether a local is None."""
+    """What the code does that stand-ins would miss, and if it asks whether a local is None."""
     tests_none = False
     steps = list(dis.get_instructions(code))
     for index, step in enumerate(steps):
@@ -236,15 +236,6 @@ class Sandbox:
         later = bases[bases.index(cls) + 1 :]
         return _Super(lambda name: self.bind(self._member(later, name), module))
 
-    def place(self, module: nn.Module, name: str) -> Place | None:
-        """Where the module keeps this tensor, unless it is None."""
-        for space in (module._parameters, module._buffers, vars(module)):
-            if name in space:
-                if type(space[name]) not in (Tensor, nn.Parameter, types.NoneType):
-                    raise Untraceable(f"its {name} is a {type(space[name]).__name__}")
-                return self.evidence.locate(space, name)
-        raise Untraceable(f"its {name} is computed")
-
     def attribute(self, real: Any, name: str) -> Any:
         if isinstance(real, type):
             member = self._member(real.__mro__, name)
@@ -255,7 +246,7 @@ class Sandbox:
                 raise Untraceable(f"it uses {real.__name__}.{name}")
             return self.admit(self.evidence.read(own, name))
         if name in real._parameters or name in real._buffers or isinstance(own.get(name), Tensor):
-            place = self.place(real, name)
+            place = self.evidence.locate(real, name)
             return place and self.add(Node(getattr, (real, name), place=place))
         if name in real._modules:
             return self.admit(self.evidence.read(own, "_modules")[name])

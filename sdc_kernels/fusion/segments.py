@@ -14,9 +14,8 @@ from ..call import describe_call
 from ..frozen import FrozenChain
 from ..function import run_call
 from . import codegen
-from .guard import Fetch
+from .guard import ORDINARY, Fetch
 from .regions import Region
-from .trace import ORDINARY
 
 
 class Segment:

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from . import rules, views
+from .guard import ORDINARY, Fact
 from .nodes import Node, Untraceable, nodes_in
 from .sandbox import Sandbox
 from .symbols import CONSTANTS, Symbol, unwrap
 
-ORDINARY = frozenset({Tensor, nn.Parameter})
 Signature = tuple[Any, ...]
 """The description of all of a call's arguments, then the names of those given by keyword."""
 
@@ -46,7 +46,7 @@ def _drops_nothing(
 
 def _holds_container(value: Any) -> bool:
     kind = type(value)
-    return kind in (list, dict) or (kind is tuple and any(map(_holds_container, value)))
+    return any(map(_holds_container, value)) if kind is tuple else issubclass(kind, list | dict)
 
 
 def _is_unknown_result(node: Node) -> bool:
@@ -125,6 +125,7 @@ class Tracer(Sandbox):
         if type(module).__call__ is not nn.Module.__call__:
             return "it defines __call__"
         self.evidence.read(vars(module), "forward")
+        self.evidence.facts[id(module), type] = Fact(type, module, type(module))
         return "it is not fused" if self.is_left_plain(module) else ""
 
     def call_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -142,4 +143,4 @@ class Tracer(Sandbox):
                 facts.popitem()
         if _holds_container((args, tuple(kwargs.values()))):
             raise Untraceable("it hands a list or dict to a child that is not traced")
-        return self.add(Node(module, *unwrap((args, kwargs)), obstacle=obstacle))
+        return self.add(Node(module, unwrap(args), unwrap(kwargs), obstacle=obstacle))
