@@ -29,10 +29,14 @@ import triton
 from gpu_checkout import ROOT
 from gpu_workloads import OPS, REHEARSAL, WORKLOADS, Workload
 
-PREPARING_SHARE = 0.65
+PREPARING_SHARE = 0.62
 OUR_PROCESSES = 4
 PEERS = "eager", "compiled"
-TESTS = ["tests/test_executors.py", "tests/test_triton.py", "tests/test_triton_on_gpu.py"]
+TEST_FILES = [f"tests/test_{name}.py" for name in ("triton_on_gpu", "executors", "cases", "triton")]
+# The random blocks would compile for minutes, and the largest tensors need the GPU to themselves.
+SHARED_TESTS = [*TEST_FILES, "-n", "6", "-k", "triton and not random_blocks and not past_32_bit"]
+LONE_TESTS = [TEST_FILES[0], "-k", "past_32_bit"]
+REHEARSED_TESTS = [*TEST_FILES, "-k", "triton and frozen_chain"]
 
 Results = dict[str, dict[str, dict[str, Any]]]
 """Findings by workload and side."""
@@ -71,12 +75,8 @@ def collect(pipes: Sequence[Connection], deadline: float, results: Results) -> l
     return finished
 
 
-def start_tests(rehearse: bool, log: Any) -> subprocess.Popen[bytes]:
-    # The random blocks would compile for minutes.
-    chosen = ["-k", "triton and not random_blocks", "-n", "4"]
-    if rehearse:
-        chosen = ["-k", "frozen_chain"]
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *TESTS, *chosen]
+def start_tests(chosen: Sequence[str], log: Any) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", *chosen]
     return subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log, start_new_session=True)
 
 
@@ -94,7 +94,7 @@ def run(workloads: Sequence[Workload], seconds: float, rehearse: bool) -> dict[s
     results: Results = {str(work): {} for work in workloads}
     context, processes = multiprocessing.get_context("spawn"), {}
     with tempfile.TemporaryFile("w+") as log:
-        tests = start_tests(rehearse, log)
+        tests = start_tests(REHEARSED_TESTS if rehearse else SHARED_TESTS, log)
         try:
             for side, group in assignments(workloads, rehearse):
                 pipe, theirs = context.Pipe()
@@ -106,11 +106,14 @@ def run(workloads: Sequence[Workload], seconds: float, rehearse: bool) -> dict[s
             ready = collect(list(processes), prepared_by, results)
             for pipe in processes.keys() - ready:
                 processes[pipe].kill()
-            outcome = finish_tests(tests, prepared_by)
+            outcomes = [finish_tests(tests, prepared_by)]
             for pipe in [pipe for pipe in processes if pipe in ready]:
                 pipe.send("your turn")
                 collect([pipe], start + seconds, results)
                 processes[pipe].kill()
+            if not rehearse:
+                tests = start_tests(LONE_TESTS, log)
+                outcomes.append(finish_tests(tests, start + seconds))
         finally:
             finish_tests(tests, 0)
             for process in processes.values():
@@ -122,7 +125,7 @@ def run(workloads: Sequence[Workload], seconds: float, rehearse: bool) -> dict[s
             "torch": torch.__version__,
             "triton": triton.__version__,
             "seconds": round(time.monotonic() - start),
-            "tests": outcome,
+            "tests": next((outcome for outcome in outcomes if outcome != "passed"), "passed"),
             "test log": log.read(),
             "results": results,
         }

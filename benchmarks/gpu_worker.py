@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import statistics
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -13,14 +15,14 @@ from typing import Any
 import torch
 from gpu_workloads import DTYPES, Workload, loss
 from torch import Tensor
-from torch.utils.benchmark import Timer
 
 import sdc_kernels as sk
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LARGEST_SHARED_BATCH = 128
 """Larger steps need too much memory to be warmed up while other processes are."""
-SECONDS_TIMED = 0.25
+SECONDS_A_RUN = 0.03
+RUNS = 5
 
 
 def _as_tuple(outputs: Any) -> tuple[Tensor, ...]:
@@ -114,10 +116,22 @@ def check(work: Workload, side: str) -> dict[str, Any]:
 
 
 def _milliseconds(function: Callable[[], Any]) -> float:
-    timer = Timer("function()", globals={"function": function})
+    """Wall time, since the host's share counts: the median of several runs of calls."""
+    synchronize = torch.get_device_module(DEVICE).synchronize
+
+    def seconds_each(calls: int) -> float:
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            function()
+        synchronize()
+        return (time.perf_counter() - start) / calls
+
+    first = seconds_each(1)
     if DEVICE == "cpu":
-        return 1e3 * timer.timeit(1).median
-    return 1e3 * timer.blocked_autorange(min_run_time=SECONDS_TIMED).median
+        return 1e3 * first
+    calls = max(round(SECONDS_A_RUN / first), 2)
+    return 1e3 * statistics.median(seconds_each(calls) for _ in range(RUNS))
 
 
 def measure(contestant: Contestant) -> Iterator[dict[str, Any]]:

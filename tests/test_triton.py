@@ -228,7 +228,15 @@ def test_refusals_name_their_cause(size, dtype, reason):
         choose(describe_call(single(Sum()), [x]))
 
 
-@pytest.mark.parametrize(("chain", "loses"), [(chains.sdc(6), False), (single(Conv(6, 3)), True)])
-def test_dense_windows_are_left_to_pytorch(chain, loses):
-    call = describe_call(chain, random_operands(chain, [(2, 6, 8, 8)]))
+@pytest.mark.parametrize(
+    ("chain", "channels", "loses"),
+    [
+        (chains.sdc(6), 6, False),
+        (single(Conv(32, 3)), 3, False),
+        (single(Conv(6, 3)), 6, True),
+        (single(Conv(512)), 512, True),
+    ],
+)
+def test_large_dense_convs_are_left_to_pytorch(chain, channels, loses):
+    call = describe_call(chain, random_operands(chain, [(2, channels, 8, 8)]))
     assert bool(executor.would_lose(call)) == loses

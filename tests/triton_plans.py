@@ -5,13 +5,10 @@ Compiling needs a process of its own, since the interpreter replaces the kernels
 
 import json
 import re
-import subprocess
 import sys
-import tempfile
 
 import chains
 import torch
-import triton
 from chains import BATCH, RELU, SILU, depthwise
 from harness import random_operands
 from triton.backends.compiler import GPUTarget
@@ -19,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from sdc_kernels.call import describe_call
 from sdc_kernels.chain import Activation, Chain, Conv, Gate, Link, Mean, Pool, Upsample
 from sdc_kernels.gpu import executor
+from sdc_kernels.gpu.launch import spilled_bytes
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -65,16 +63,6 @@ def every_option(dtype):
         *launches(Chain(1, links, (8,)), (32, 3, 56, 56), dtype, torch.channels_last),
         *launches(chains.successive(64), (32, 64, 7, 7), dtype, torch.channels_last),
     ]
-
-
-def spilled_bytes(kernel):
-    if "amdgcn" in kernel.asm:
-        return int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", kernel.asm["amdgcn"])[1])
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
 def compile_all(suite, target, dtype):

@@ -18,7 +18,7 @@ from .indexing import (
     tap_offsets,
     tile_count,
 )
-from .records import Geometry, Gradient, Maps, Result, Sink, Value
+from .records import Geometry, Gradient, Maps, Result, Sink, Value, given
 
 
 @triton.jit
@@ -50,6 +50,7 @@ def channelwise_forward(
     result: Result,
     winners: Maps,
     shape: Geometry,
+    SOURCES: tl.constexpr,
     OP: tl.constexpr,
     CHANNELS: tl.constexpr,
     PIXELS: tl.constexpr,
@@ -59,7 +60,7 @@ def channelwise_forward(
     result_factors = stages.affine(result.value.norm, channel, live)
     channels: tl.tuple = ()
     factors: tl.tuple = ()
-    for i in tl.static_range(len(sources)):
+    for i in tl.static_range(SOURCES):
         channels += (lookup(source_tables[i], index, live),)
         factors += (stages.affine(sources[i].norm, channels[i], live),)
     moments = stages.no_moments(CHANNELS, PIXELS, PIXELS)
@@ -77,7 +78,7 @@ def channelwise_forward(
                 y = pixel // shape.out_width // shape.stride
                 pixel = y * shape.width + pixel % shape.out_width // shape.stride
             z = stages.read(sources[0], factors[0], (channels[0], image, pixel, shape.area, mask))
-            for j in tl.static_range(1, len(sources)):
+            for j in tl.static_range(1, SOURCES):
                 if OP == "gate":
                     z *= stages.read(sources[j], factors[j], (channels[j], image, 0, 1, mask))
                 else:
@@ -142,10 +143,10 @@ def channelwise_backward(
     index, live = channel_block(count, CHANNELS)
     sink_channel = lookup(sink_table, index, live)
     sink_factors = stages.sink_affine(sink, sink_channel, live)
-    if gradient is not None:
+    if given(gradient):
         channel = lookup(table, index, live)
         factors = stages.gradient_affine(gradient, channel, live)
-    if gate is not None:
+    if given(gate):
         gate_channel = lookup(gate_table, index, live)
         gate_factors = stages.affine(gate.norm, gate_channel, live)
     sums = stages.no_sums(CHANNELS, PIXELS)
@@ -153,12 +154,12 @@ def channelwise_backward(
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         image, pixel, valid = locate(tile, shape.batch, shape.area, PIXELS)
         mask = live & valid
-        if gradient is None:
+        if not given(gradient):
             g = tl.full((CHANNELS, PIXELS), 0.0, tl.float32)
         else:
             origin = channel, image, pixel, shape.area, mask
             g = _spread(gradient, factors, origin, winners, shape, OP)
-        if gate is not None:
+        if given(gate):
             g *= stages.read(gate, gate_factors, (gate_channel, image, 0, 1, mask))
         at = sink_channel, image, pixel, shape.area, mask
         g, sums = stages.settle(sink, sink_factors, at, g, sums)

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from . import stages
 from .indexing import channel_block, locate, lookup, store, tile_count
-from .records import Geometry, Gradient, Result, Sink, Value
+from .records import Geometry, Gradient, Result, Sink, Value, given
 
 
 @triton.jit
@@ -56,7 +56,7 @@ def depthwise_forward(
     result_factors = stages.affine(result.value.norm, channel, live)
     taps = _taps(weight, channel, live, K * K)
     start = tl.full((CHANNELS, PIXELS), 0.0, tl.float32)
-    if bias is not None:
+    if given(bias):
         start += stages.per_channel(bias, channel, live)
     moments = stages.no_moments(CHANNELS, PIXELS, PIXELS)
     cells = tile_count(shape.out_height, ROWS) * shape.out_width
@@ -190,11 +190,11 @@ def depthwise_backward(
     channel = lookup(table, index, live) * MULTIPLIER
     source_channel = lookup(source_table, index, live)
     factors = stages.gradient_affine(gradient, channel, live)
-    if sink is not None:
+    if given(sink):
         taps = _taps(weight, channel, live, TAPS)
         sink_factors = stages.sink_affine(sink, source_channel, live)
         sums = stages.no_sums(CHANNELS, PIXELS)
-    if shares is not None:
+    if given(shares):
         source_factors = stages.affine(source.norm, source_channel, live)
         totals = _zeros(TAPS, CHANNELS, PIXELS)
     across = tile_count(shape.width, S)
@@ -211,12 +211,12 @@ def depthwise_backward(
             for j in tl.static_range(S):
                 places += (_place(inputs, y * S + i, x * S, j),)
         window = _gradient_window(gradient, factors, outputs, y, x, shape, ROWS)
-        if shares is not None:
+        if given(shares):
             xs: tl.tuple = ()
             for pixel in tl.static_range(len(places)):
                 xs += (stages.read(source, source_factors, places[pixel]),)
             totals = _add_to_taps(totals, window, xs, shape)
-        if sink is not None:
+        if given(sink):
             grads = _add_to_pixels(_zeros(len(places), CHANNELS, PIXELS), window, taps, shape)
             if MULTIPLIER > 1:
                 for copy in range(1, MULTIPLIER):
@@ -231,9 +231,9 @@ def depthwise_backward(
                 settled += (g,)
             for pixel in tl.static_range(len(places)):
                 store(sink.maps, places[pixel], settled[pixel])
-    if sink is not None:
+    if given(sink):
         stages.save_sums(sink, source_channel, live, sums, tl.program_id(1), tl.num_programs(1))
-    if shares is not None:
+    if given(shares):
         slot = shares + (tl.program_id(1) * gradient.maps.channels + channel) * TAPS
         for tap in tl.static_range(TAPS):
             tl.store(slot + tap, tl.sum(totals[tap], 1, keep_dims=True), live)

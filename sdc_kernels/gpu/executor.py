@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..call import Call, is_channels_last
 from ..chain import Conv
-from ..shapes import slot_shape
+from ..shapes import Shape, slot_shape
 from .backward import Backward, plan_backward
 from .forward import plan_forward
 from .launch import ALIGNMENT, INTERPRETED
@@ -23,6 +23,8 @@ _DTYPES = {torch.float32, torch.float16, torch.bfloat16}
 _MOST_ELEMENTS = 2**30
 """In one image, one channel's batch or one weight. It keeps padded 32-bit offsets in range."""
 _STEM_CHANNELS = 4
+_MACS_PER_ELEMENT = 256
+"""About where an H100's tensor cores take as long over 16-bit elements as its memory does."""
 
 
 class Plans:
@@ -82,19 +84,23 @@ def cannot_serve(call: Call) -> str | None:
     return call.plans["triton problem"]
 
 
+def _is_bound_by_arithmetic(op: Conv, source: Shape) -> bool:
+    """Such convs gain little from fusion, and cuDNN is tuned for them."""
+    if op.kernel > 1:
+        return source.channels > _STEM_CHANNELS and not is_depthwise(op, source)
+    macs = source.channels * op.channels // op.groups
+    return macs >= _MACS_PER_ELEMENT * (source.channels + op.channels)
+
+
 def _expected_loss(call: Call) -> str | None:
-    """Dense windows, stems apart, are bound by arithmetic, and cuDNN is tuned for that."""
     work = dense = 0
     for value, link in enumerate(call.chain.links, call.chain.inputs):
         if isinstance(op := link.op, Conv):
             source = call.shapes[link.sources[0]]
             macs = math.prod(call.shapes[value]) * source.channels // op.groups * op.kernel**2
             work += macs
-            if op.kernel > 1 and source.channels > _STEM_CHANNELS and not is_depthwise(op, source):
-                dense += macs
-    if 4 * dense > work:
-        return "over a quarter of its arithmetic is in dense or very large windows"
-    return None
+            dense += macs if _is_bound_by_arithmetic(op, source) else 0
+    return "over a quarter of its arithmetic is in large dense convs" if 4 * dense > work else None
 
 
 def would_lose(call: Call) -> str | None:

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from . import stages
 from .indexing import input_pixel, locate, output_pixel, store, tile_count
-from .records import Geometry, Gradient, Piece, Result, Sink
+from .records import Geometry, Gradient, Piece, Result, Sink, given
 
 
 @triton.jit
@@ -28,7 +28,7 @@ def _members(piece: Piece, group: tl.tensor, index: tl.tensor) -> tl.tuple:
     """The channels that a piece gives a group, their places in the group, and which exist."""
     channel = group * piece.width + index
     live = index < piece.width
-    if piece.channels is not None:
+    if given(piece.channels):
         index = tl.load(piece.columns + channel, live, other=0)
         channel = tl.load(piece.channels + channel, live, other=-1)
         live = channel >= 0
@@ -71,11 +71,13 @@ def grouped_forward(
     shape: Geometry,
     group_in: tl.tensor,
     group_out: tl.tensor,
+    PIECES: tl.constexpr,
     CHANNELS: tl.constexpr,
     PIXELS: tl.constexpr,
     DEPTH: tl.constexpr,
     MATH: tl.constexpr,
 ) -> None:
+    """``PIECES`` is given because Triton 3.6 cannot take the length of a tuple that holds None."""
     blocks = tile_count(group_out, CHANNELS)
     group = tl.program_id(0) // blocks
     index = tl.program_id(0) % blocks * CHANNELS + tl.arange(0, CHANNELS)[:, None]
@@ -88,9 +90,9 @@ def grouped_forward(
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         where = locate(tile, shape.batch, shape.out_area, PIXELS)
         z = tl.full((CHANNELS, PIXELS), 0.0, tl.float32)
-        for i in tl.static_range(len(pieces)):
+        for i in tl.static_range(PIECES):
             z = _add_piece(z, pieces[i], group, rows, live, where, shape, DEPTH, MATH)
-        if bias is not None:
+        if given(bias):
             z += stages.per_channel(bias, channel, live)
         at = channel, where[0], where[1], shape.out_area, live & where[2]
         moments = stages.write(result, factors, at, where[2], z, moments, tile == tl.program_id(1))
@@ -210,12 +212,12 @@ def grouped_backward(
     """
     program = tl.program_id(0)
     if program < share_programs:
-        if shares is not None:
+        if given(shares):
             _weight_gradient(
                 program, share_parts, conv, shares, OUTPUTS, INPUTS, SPAN, MATH,
                 gradient, piece, shape,
             )  # fmt: skip
-    elif sink is not None:
+    elif given(sink):
         _input_gradient(
             program - share_programs, sink_parts, conv, weight, sink, CHANNELS, PIXELS, DEPTH, MATH,
             gradient, piece, shape,

@@ -7,13 +7,13 @@ A tile has channels down and pixels across. Its place, ``at``, is the tuple
 import triton
 import triton.language as tl
 
-from .records import Geometry, Maps
+from .records import Geometry, Maps, given
 
 
 @triton.jit
 def lookup(table: tl.tensor, index: tl.tensor, live: tl.tensor) -> tl.tensor:
     """The channel that a table gives for each index. With no table it is the index itself."""
-    if table is not None:
+    if given(table):
         index = tl.load(table + index, live, other=0)
     return index
 
@@ -56,7 +56,7 @@ def load(maps: Maps, at: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def store(maps: Maps, at: tl.tuple, x: tl.tensor) -> None:
-    if maps is not None:
+    if given(maps):
         tl.store(address(maps, at), x.to(maps.data.dtype.element_ty), at[4])
 
 

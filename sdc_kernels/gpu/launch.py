@@ -7,6 +7,8 @@ specialised, so the batch size causes no compilation.
 
 from __future__ import annotations
 
+import re
+import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -96,6 +98,15 @@ def _type_of(leaf: Any) -> str:
     return "fp32" if isinstance(leaf, float) else "i32"
 
 
+def spilled_bytes(kernel: Any) -> int:
+    """How much memory each thread of a compiled kernel uses in place of registers."""
+    if "amdgcn" in kernel.asm:
+        return int(re.findall(r"\.private_segment_fixed_size:\s+(\d+)", kernel.asm["amdgcn"])[0])
+    cubin = kernel.metadata_group[f"{kernel.name}.cubin"]
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
+    return int(re.findall(r"STACK:(\d+)", subprocess.check_output(command, text=True))[0])
+
+
 class Variant(NamedTuple):
     """All that decides a kernel's machine code."""
 
@@ -103,7 +114,6 @@ class Variant(NamedTuple):
     types: tuple[Any, ...]
     constants: tuple[tuple[Path, Any], ...]
     divisors: tuple[tuple[Path, int], ...]
-    warps: int
 
     def compile(self, target: Any) -> Any:
         source = ASTSource(
@@ -114,7 +124,12 @@ class Variant(NamedTuple):
         )
         # The loops are short and their loads feed a prologue, so pipelining would only cost
         # registers and shared memory.
-        return triton.compile(source, target, {"num_warps": self.warps, "num_stages": 1})
+        options = {"num_warps": 4, "num_stages": 1}
+        kernel = triton.compile(source, target, options)
+        # Left to itself, ptxas sometimes spills a few registers to fit one more block.
+        if target.backend == "cuda" and spilled_bytes(kernel):
+            kernel = triton.compile(source, target, {**options, "maxnreg": 255})
+        return kernel
 
 
 def _binder(node: Any) -> Callable[[Sequence[int]], Any] | None:
@@ -138,9 +153,9 @@ def _binder(node: Any) -> Callable[[Sequence[int]], Any] | None:
 
 class Launch:
     def __init__(
-        self, kernel: Any, grid: tuple[int, int], *arguments: Any, warps: int = 4, **constants: Any
+        self, kernel: Any, grid: tuple[int, int], *arguments: Any, **constants: Any
     ) -> None:
-        self.kernel, self.grid, self.warps = kernel, (*grid, 1), warps
+        self.kernel, self.grid = kernel, (*grid, 1)
         names = kernel.arg_names[len(arguments) :]
         self.arguments = (*arguments, *(tl.constexpr(constants[name]) for name in names))
 
@@ -158,7 +173,7 @@ class Launch:
             elif isinstance(leaf, Area) and leaf.divisor > 1:
                 divisors.append((path, leaf.divisor))
         types = map_leaves(_type_of, self.arguments)
-        return Variant(self.kernel, types, tuple(constants), tuple(divisors), self.warps)
+        return Variant(self.kernel, types, tuple(constants), tuple(divisors))
 
     def binder(self) -> Callable[[Sequence[int]], Any]:
         """A function from the tensors' addresses to the compiled kernel's arguments."""

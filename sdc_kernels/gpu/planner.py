@@ -278,7 +278,8 @@ class Planner:
                 self.launch(mean_forward, grid, *values, *tables, *common, shape, **tile.constants)
             else:
                 arguments = values, tables, *common, winners, shape
-                self.launch(channelwise_forward, grid, *arguments, OP=op_name(op), **tile.constants)
+                constants = {"SOURCES": len(sources), "OP": op_name(op), **tile.constants}
+                self.launch(channelwise_forward, grid, *arguments, **constants)
         return parts
 
     def _depthwise(self, value: int, op: Conv, result: Result) -> int:
@@ -316,6 +317,7 @@ class Planner:
             (across, parts),
             *(pieces, self.tensor(value, "weight"), self.tensor(value, "bias"), result, shape),
             *(group_in, group_out),
+            PIECES=len(pieces),
             CHANNELS=tile.rows,
             PIXELS=tile.columns,
             DEPTH=tile.depth,

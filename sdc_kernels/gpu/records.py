@@ -6,6 +6,18 @@ A field holds a ``Buffer`` in a plan and a pointer in a kernel. A field that is 
 
 from typing import Any, NamedTuple
 
+import triton.language as tl
+
+
+def given(argument: Any) -> Any:
+    """``is not None`` for kernels. Triton 3.6 fails on that test of a tuple that holds None."""
+    return tl.constexpr(
+        (argument.value if type(argument) is tl.constexpr else argument) is not None
+    )
+
+
+setattr(given, tl.core.TRITON_BUILTIN, True)
+
 
 class Maps(NamedTuple):
     """A dense (N, C, H, W) tensor."""

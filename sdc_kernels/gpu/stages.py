@@ -10,7 +10,7 @@ import triton.language as tl
 
 from .activations import activate
 from .indexing import load, store
-from .records import Gradient, Normalizer, Result, Sink, Value
+from .records import Gradient, Normalizer, Result, Sink, Value, given
 
 
 @triton.jit
@@ -27,26 +27,26 @@ def inverse_deviation(norm: Normalizer, channel: tl.tensor, live: tl.tensor) -> 
 @triton.jit
 def affine(norm: Normalizer, channel: tl.tensor, live: tl.tensor) -> tl.tuple:
     """A norm's gain and offset, and its mean."""
-    if norm is None:
+    if not given(norm):
         gain = tl.full((1, 1), 1.0, tl.float32)
         mean = tl.full((1, 1), 0.0, tl.float32)
         offset = mean
     else:
         gain = inverse_deviation(norm, channel, live)
-        if norm.scale is not None:
+        if given(norm.scale):
             gain *= per_channel(norm.scale, channel, live)
         mean = per_channel(norm.mean, channel, live)
         offset = -mean * gain
-        if norm.shift is not None:
+        if given(norm.shift):
             offset += per_channel(norm.shift, channel, live)
     return gain, offset, mean
 
 
 @triton.jit
 def _finished(value: Value, factors: tl.tuple, x: tl.tensor) -> tl.tensor:
-    if value.norm is not None:
+    if given(value.norm):
         x = x * factors[0] + factors[1]
-    if value.activation is not None:
+    if given(value.activation):
         x = activate(x, value.activation)[0]
     return x
 
@@ -55,7 +55,7 @@ def _finished(value: Value, factors: tl.tuple, x: tl.tensor) -> tl.tensor:
 def read(value: Value, factors: tl.tuple, at: tl.tuple) -> tl.tensor:
     """Masked elements are zero after the activation, which is what padding needs."""
     x = load(value.raw, at)
-    if value.norm is not None or value.activation is not None:
+    if given(value.norm) or given(value.activation):
         x = tl.where(at[4], _finished(value, factors, x), 0.0)
     return x
 
@@ -92,7 +92,7 @@ def write(
     """
     z = _finished(result.value, factors, z).to(result.value.raw.data.dtype.element_ty)
     store(result.value.raw, at, z)
-    if result.moments is not None:
+    if given(result.moments):
         pivot, count, total, squares = moments
         z = tl.where(at[4], z.to(tl.float32), 0.0)
         ones = valid.to(tl.float32)
@@ -106,7 +106,7 @@ def write(
 
 @triton.jit
 def save_moments(result: Result, channel: tl.tensor, live: tl.tensor, moments: tl.tuple) -> None:
-    if result.moments is not None:
+    if given(result.moments):
         count = tl.sum(moments[1])
         total = tl.sum(moments[2], 1, keep_dims=True)
         squares = tl.sum(moments[3], 1, keep_dims=True)
@@ -121,7 +121,7 @@ def save_moments(result: Result, channel: tl.tensor, live: tl.tensor, moments: t
 @triton.jit
 def gradient_affine(gradient: Gradient, channel: tl.tensor, live: tl.tensor) -> tl.tuple:
     factors = affine(gradient.norm, channel, live)
-    if gradient.terms is not None:
+    if given(gradient.terms):
         slope = per_channel(gradient.terms, channel, live)
         offset = per_channel(gradient.terms + gradient.maps.channels, channel, live)
         factors = factors[0], slope, offset
@@ -131,17 +131,17 @@ def gradient_affine(gradient: Gradient, channel: tl.tensor, live: tl.tensor) -> 
 @triton.jit
 def read_gradient(gradient: Gradient, factors: tl.tuple, at: tl.tuple) -> tl.tensor:
     g = load(gradient.maps, at)
-    if gradient.terms is not None:
+    if given(gradient.terms):
         g = g * factors[0] + (load(gradient.raw, at) * factors[1] + factors[2])
         g = tl.where(at[4], g, 0.0)
-    elif gradient.norm is not None:
+    elif given(gradient.norm):
         g *= factors[0]
     return g
 
 
 @triton.jit
 def sink_affine(sink: Sink, channel: tl.tensor, live: tl.tensor) -> tl.tuple:
-    if sink.value is None:
+    if not given(sink.value):
         factors = affine(None, channel, live)
     else:
         factors = affine(sink.value.norm, channel, live)
@@ -160,16 +160,16 @@ def settle(sink: Sink, factors: tl.tuple, at: tl.tuple, g: tl.tensor, sums: tl.t
 
     The caller stores it, since loads cannot be moved ahead of a store.
     """
-    if sink.prior is not None:
+    if given(sink.prior):
         g += load(sink.prior, at)
-    if sink.value is not None:
+    if given(sink.value):
         z = load(sink.value.raw, at)
-        if sink.value.activation is not None:
+        if given(sink.value.activation):
             g *= activate(z * factors[0] + factors[1], sink.value.activation)[1]
-    if sink.sums is not None:
+    if given(sink.sums):
         g = tl.where(at[4], g, 0.0)
         weighted = sums[1]
-        if sink.value is not None:
+        if given(sink.value):
             weighted = _gathered(weighted, g * (z - factors[2]))
         sums = _gathered(sums[0], g), weighted
     return g, sums
@@ -184,7 +184,7 @@ def save_sums(
     part: tl.tensor,
     parts: tl.tensor,
 ) -> None:
-    if sink.sums is not None:
+    if given(sink.sums):
         slot = sink.sums + 2 * (channel * parts + part)
         tl.store(slot, tl.sum(sums[0], 1, keep_dims=True), live)
         tl.store(slot + 1, tl.sum(sums[1], 1, keep_dims=True), live)

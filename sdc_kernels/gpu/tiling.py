@@ -78,7 +78,7 @@ def over_channels(rows: int, depth: int, large: bool) -> Product:
     """For a product whose columns are pixels."""
     if COARSE:
         return Product(_side(rows, 64), 256, _side(depth, 64))
-    return Product(_side(rows, 64 if large else 32), 64, _side(depth, 32))
+    return Product(_side(rows, 64 if large else 32), 64, _side(depth, 32 if large else 16))
 
 
 def over_pixels(outputs: int, inputs: int, large: bool) -> Product:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .indexing import channel_block, tile_count
-from .records import NormTotals, WeightTotals
+from .records import NormTotals, WeightTotals, given
 from .stages import affine, inverse_deviation, per_channel
 
 
@@ -43,7 +43,7 @@ def total_statistics(
 
 @triton.jit
 def _put(pointer: tl.tensor, index: tl.tensor, live: tl.tensor, x: tl.tensor) -> None:
-    if pointer is not None:
+    if given(pointer):
         tl.store(pointer + index, x.to(pointer.dtype.element_ty), live)
 
 
@@ -61,11 +61,11 @@ def _total_norm(job: NormTotals, ROWS: tl.constexpr, PARTS: tl.constexpr) -> Non
     _put(job.grad_shift, channel, live, grad_shift)
     gain, _, mean = affine(job.norm, channel, live)
     grad_bias = gain * grad_shift
-    if job.norm is not None:
+    if given(job.norm):
         inverse = inverse_deviation(job.norm, channel, live)
         grad_scale = tl.sum(weighted, 1, keep_dims=True) * inverse
         _put(job.grad_scale, channel, live, grad_scale)
-        if job.terms is not None:
+        if given(job.terms):
             slope = -gain * inverse * grad_scale / job.samples
             _put(job.terms, channel, live, slope)
             _put(job.terms + job.channels, channel, live, -grad_bias / job.samples - slope * mean)
@@ -98,10 +98,10 @@ def total_gradients(
 ) -> None:
     """Two unrelated small jobs in one launch, the norm's programs first. Either may be None."""
     block = tl.program_id(0)
-    if norm is not None:
+    if given(norm):
         block -= tile_count(norm.channels, ROWS)
         if block < 0:
             _total_norm(norm, ROWS, PARTS)
-    if weight is not None:  # noqa: SIM102 (this test is made at compile time, the next is not)
+    if given(weight):  # noqa: SIM102 (this test is made at compile time, the next is not)
         if block >= 0:
             _total_weight(weight, block, WEIGHTS, SHARES)
