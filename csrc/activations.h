@@ -41,14 +41,15 @@ template <int Kind>
 SDC_INLINE Vec chain_rule(Vec x, Vec grad) {
   const Vec zero{};
   if constexpr (Kind == kRelu) return x <= 0 ? zero : grad;
-  if constexpr (Kind == kRelu6) return x <= 0 ? zero : x >= 6 ? zero : grad;
+  if constexpr (Kind == kRelu6) return strictly_between(x, zero, splat(6), grad);
   if constexpr (Kind == kSilu || Kind == kSigmoid) {
     const Vec s = sigmoid(x);
     return grad * s * (Kind == kSilu ? 1 + x * (1 - s) : 1 - s);
   }
   if constexpr (Kind == kHardswish)
     return x <= -3 ? zero : x >= 3 ? grad : grad * (x * (1.f / 3) + 0.5f);
-  if constexpr (Kind == kHardsigmoid) return x <= -3 ? zero : x >= 3 ? zero : grad * (1.f / 6);
+  if constexpr (Kind == kHardsigmoid)
+    return strictly_between(x, splat(-3), splat(3), grad * (1.f / 6));
   return grad;
 }
 

@@ -20,8 +20,8 @@ class Slide {
         multiplier(node.channels / sources),
         chunk(depthwise_chunk(sweep)),
         windows{worker.scratch, sweep.most_cells | 1} {
-    const auto [own_strip, share] = worker.plan.strip_and_share(index, worker.member);
-    strip = own_strip, channels_ = worker.sliced(index, sources).part(share, plan.shares);
+    strip = worker.strip(index);
+    channels_ = worker.sliced(index, sources).part(worker.share(index), plan.shares);
     // An average and upsampling are convs with one constant weight.
     const int taps = node.kernel * node.kernel;
     if (node.weight < 0) std::fill_n(constant_, taps, node.op == Op::kAverage ? 1.f / taps : 1.f);

@@ -107,10 +107,10 @@ Images view(const Graph& graph, const std::vector<Run>& runs, const Capsule& cap
   return capsule.images({graph.batch, count_channels(runs), grid.height, grid.width}, name);
 }
 
-// `buffers` are the statistics, the saved bytes and the workspace.
+// `buffers` are the statistics and the saved bytes.
 void check_and_run(const Plan& plan, const Tensors& inputs, const Tensors& tensors,
-                   const Tensors& outputs, const Tensors& buffers, const Tensors* input_grads,
-                   const Tensors* tensor_grads) {
+                   const Tensors& outputs, const Tensors& buffers, const py::buffer& workspace,
+                   const Tensors* input_grads, const Tensors* tensor_grads) {
   const Graph& graph = plan.graph;
   const bool backward = input_grads != nullptr;
   Arguments arguments;
@@ -131,10 +131,14 @@ void check_and_run(const Plan& plan, const Tensors& inputs, const Tensors& tenso
   }
   arguments.tensors = addresses(plan, tensors, false);
   if (backward) arguments.tensor_grads = addresses(plan, *tensor_grads, true);
-  arguments.statistics = buffers.at(0, 3, "buffer").floats(2 * plan.statistics, "statistics");
+  arguments.statistics = buffers.at(0, 2, "buffer").floats(2 * plan.statistics, "statistics");
   arguments.saved = buffers.items[1].bytes(saved_bytes(plan), kAlignment, "saved");
-  arguments.workspace =
-      buffers.items[2].bytes(workspace_bytes(plan, backward), kAlignment, "workspace");
+  const py::buffer_info space = workspace.request(true);
+  if (!PyBuffer_IsContiguous(space.view(), 'C') ||
+      space.size * space.itemsize < workspace_bytes(plan, backward) ||
+      reinterpret_cast<uintptr_t>(space.ptr) % kAlignment)
+    throw std::invalid_argument("workspace must be contiguous, aligned and large enough");
+  arguments.workspace = space.ptr;
   py::gil_scoped_release released;
   run(plan, arguments, backward);
 }
@@ -149,7 +153,7 @@ std::vector<std::vector<int64_t>> thread_loads(const Plan& plan) {
     const int across = op.is_depthwise() ? op.source_channels() : op.channels;
     auto& load = loads.emplace_back(plan.graph.members);
     for (int member = 0; member < plan.graph.members; ++member) {
-      const auto [strip, share] = plan.strip_and_share(index, member);
+      const int strip = member % node.strips, share = member / node.strips;
       const int64_t positions = Range{0, node.pieces}.part(strip, node.strips).size();
       for (int slice = 0; slice < stage.slices(); ++slice) {
         const bool whole = index >= stage.sliced_nodes().end;
@@ -190,15 +194,17 @@ PYBIND11_MODULE(SDC_MODULE, module) {
       .def("thread_loads", thread_loads)
       .def("forward",
            [](const Plan& plan, const py::iterable& inputs, const Tensors& tensors,
-              const py::iterable& outputs, const py::iterable& buffers) {
+              const py::iterable& outputs, const py::iterable& buffers,
+              const py::buffer& workspace) {
              check_and_run(plan, Tensors(inputs), tensors, Tensors(outputs), Tensors(buffers),
-                           nullptr, nullptr);
+                           workspace, nullptr, nullptr);
            })
       .def("backward", [](const Plan& plan, const py::iterable& inputs, const Tensors& tensors,
                           const py::iterable& output_grads, const py::iterable& buffers,
-                          const py::iterable& input_grads, const py::iterable& tensor_grads) {
+                          const py::buffer& workspace, const py::iterable& input_grads,
+                          const py::iterable& tensor_grads) {
         const Tensors for_inputs(input_grads), for_tensors(tensor_grads);
         check_and_run(plan, Tensors(inputs), tensors, Tensors(output_grads), Tensors(buffers),
-                      &for_inputs, &for_tensors);
+                      workspace, &for_inputs, &for_tensors);
       });
 }

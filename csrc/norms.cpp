@@ -71,16 +71,19 @@ GradientSums total_sums(const Shared& shared, int node, int channel) {
 void prepare_affines(Shared& shared) {
   std::fill_n(shared.zeros, shared.plan.widest, 0.f);
   std::fill_n(shared.ones, shared.plan.widest, 1.f);
+  const Affine identity{shared.ones, shared.zeros, shared.zeros, shared.zeros, shared.zeros};
   for (int index = 0; index < int(shared.affines.size()); ++index) {
     const Node& node = shared.plan.graph.nodes[index];
-    Affine& affine = shared.affines[index];
-    const float* shift = node.bias < 0 ? shared.zeros : shared.tensor(node.bias);
-    affine = {shared.ones, shift, shared.zeros, shared.zeros, shared.zeros};
-    if (node.norm == Norm::kNone) continue;
-    affine = {table(shared, kScale, index), table(shared, kShift, index),
-              table(shared, kCenter, index), table(shared, kSlope, index),
-              table(shared, kOffset, index)};
-    if (node.norm == Norm::kFixed || shared.backward) set_affine(shared, index, {0, node.channels});
+    Affine& affine = shared.own_affines[index] = identity;
+    if (node.bias >= 0) affine.shift = shared.tensor(node.bias);
+    if (node.norm != Norm::kNone) {
+      affine = {table(shared, kScale, index), table(shared, kShift, index),
+                table(shared, kCenter, index), table(shared, kSlope, index),
+                table(shared, kOffset, index)};
+      if (node.norm == Norm::kFixed || shared.backward)
+        set_affine(shared, index, {0, node.channels});
+    }
+    shared.affines[index] = shared.plan.nodes[index].finished ? identity : affine;
   }
 }
 

@@ -33,6 +33,8 @@ int depthwise_chunk(const Sweep& sweep) {
 
 Plan::Plan(Graph description) : graph(std::move(description)), nodes(graph.nodes.size()) {
   validate(graph);
+  const bool differentiable = std::any_of(graph.nodes.begin(), graph.nodes.end(),
+                                          [](const Node& node) { return node.needs_grad; });
   const auto shift = [&](int down, int right) { return lane_shift(graph.lanes, down, right); };
   neighbours = {shift(0, 0), shift(-1, 0), shift(1, 0), shift(0, -1), shift(0, 1)};
   for (int stage = 0; stage < int(graph.stages.size()); ++stage) {
@@ -60,6 +62,10 @@ Plan::Plan(Graph description) : graph(std::move(description)), nodes(graph.nodes
     } else {
       plan_work(index);
     }
+    plan.finished = plan.streams && !differentiable && !node.is_plain() &&
+                    node.norm != Norm::kBatch && node.activation <= kRelu6;
+    plan.plain = plan.finished || node.is_plain();
+    plan.activation = plan.finished ? kLinear : node.activation;
   }
   plan_gradients();
   for (int index = 0; index < int(nodes.size()); ++index)

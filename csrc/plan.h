@@ -42,12 +42,16 @@ struct NodePlan {
 
   int weight_row = 0;         // Floats per output channel.
   int64_t weight_offset = 0;  // In each thread's copy of the weight gradients.
-  bool streams = false;       // Takes the kernels for 3x3 depthwise convs, which need no sweep.
-  bool needs_raw = false;     // The value's own gradient depends on its planes.
-  bool recomputed = false;    // Backward computes the planes again.
-  bool summed = false;        // Backward needs the two sums over the gradient.
-  bool cleared = false;       // No reader overwrites the whole gradient, so it starts at zero.
-  bool settled = false;       // The norm's backward is applied in place, once for all slices.
+  bool finished =
+      false;           // The op applies its own affine and activation, since no backward follows.
+  bool plain = false;  // The planes hold the value itself.
+  Activation activation = kLinear;  // What is left for readers to apply.
+  bool streams = false;     // Takes the kernels for 3x3 depthwise convs, which need no sweep.
+  bool needs_raw = false;   // The value's own gradient depends on its planes.
+  bool recomputed = false;  // Backward computes the planes again.
+  bool summed = false;      // Backward needs the two sums over the gradient.
+  bool cleared = false;     // No reader overwrites the whole gradient, so it starts at zero.
+  bool settled = false;     // The norm's backward is applied in place, once for all slices.
 };
 
 // Depthwise ops and the backward of dense ones go this many channels at a time, at most.
@@ -70,11 +74,6 @@ class Plan {
   int64_t trained_weights = 0;
   int64_t saved_vectors = 0, forward_vectors = 0, backward_vectors = 0;  // For one pass.
   int64_t scratch_vectors = 2 * kLanes * kTransferPixels, scratch_entries = kLanes;  // Per thread.
-
-  // A thread's share of a node.
-  std::tuple<int, int> strip_and_share(int node, int member) const {
-    return {member % nodes[node].strips, member / nodes[node].strips};
-  }
 
  private:
   void plan_work(int index);

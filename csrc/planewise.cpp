@@ -66,7 +66,7 @@ template <class Body>
 void for_each_piece(const Worker& worker, int index, Body body) {
   const Node& node = worker.node(index);
   const NodePlan& plan = worker.plan.nodes[index];
-  const auto [strip, share] = worker.plan.strip_and_share(index, worker.member);
+  const int strip = worker.strip(index), share = worker.share(index);
   const Range channels = worker.sliced(index, node.channels).part(share, plan.shares);
   // A sum's patches count positions, and those of the other ops count blocks.
   const bool sum = node.op == Op::kSum;

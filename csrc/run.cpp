@@ -290,6 +290,7 @@ void run(const Plan& plan, const Arguments& arguments, bool backward) {
                 arguments,
                 backward,
                 std::vector<Affine>(plan.nodes.size()),
+                std::vector<Affine>(plan.nodes.size()),
                 static_cast<float*>(at(layout.coefficients)),
                 static_cast<float*>(at(layout.zeros)),
                 static_cast<float*>(at(layout.ones)),

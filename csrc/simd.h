@@ -67,6 +67,16 @@ SDC_INLINE Vec at_most(Vec x, Vec bound) {
 #endif
 }
 
+// y, but zero where x is at or past a bound.
+SDC_INLINE Vec strictly_between(Vec x, Vec low, Vec high, Vec y) {
+#if defined(__AVX512F__)
+  const __mmask16 above = _mm512_cmp_ps_mask(x, low, _CMP_NLE_UQ);
+  return _mm512_maskz_mov_ps(_mm512_mask_cmp_ps_mask(above, x, high, _CMP_NGE_UQ), y);
+#else
+  return (x <= low) | (x >= high) ? Vec{} : y;
+#endif
+}
+
 // x in the lanes whose bit is set, and `fill` in the others.
 SDC_INLINE Vec keep(uint16_t lanes, Vec x, Vec fill = Vec{}) {
 #if defined(__AVX512F__)

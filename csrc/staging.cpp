@@ -19,7 +19,7 @@ SDC_INLINE void with_values(const Worker& worker, Run run, Vec fill, Copy copy) 
   const Affine& affine = worker.shared.affines[run.value];
   const float *scales = affine.scale + run.channel, *shifts = affine.shift + run.channel;
   const Rows planes{worker.plane(run.value, run.channel), worker.pitch(run.value)};
-  dispatch<kActivations>(worker.node(run.value).activation, [&](auto kind) SDC_INLINE_LAMBDA {
+  dispatch<kActivations>(worker.plan.nodes[run.value].activation, [&](auto kind) SDC_INLINE_LAMBDA {
     with_mask(worker.live(run.value).unless_all(), fill, [&](auto mask) SDC_INLINE_LAMBDA {
       for (int i = 0; i < run.count; ++i) {
         const Vec *raw = planes[i], scale = splat(scales[i]), shift = splat(shifts[i]);
@@ -140,7 +140,7 @@ void read_gradients(const Worker& worker, Run run, Range positions, Rows to) {
 }
 
 Rows view_values(const Worker& worker, Run run, Range positions, Rows scratch) {
-  if (worker.node(run.value).is_plain())
+  if (worker.plan.nodes[run.value].plain)
     return {worker.plane(run.value, run.channel) + positions.begin, worker.pitch(run.value)};
   read_values(worker, run, positions, scratch);
   return scratch;

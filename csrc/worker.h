@@ -35,12 +35,12 @@ struct Shared {
   const Plan& plan;
   const Arguments& arguments;
   bool backward;
-  std::vector<Affine> affines;  // By node.
-  float* coefficients;          // What the affines point to: [5][channel].
-  float *zeros, *ones;          // For channels without a coefficient.
-  Moments* moments;             // [team][strip][channel of the current node]
-  GradientSums* sums;           // [thread][channel]
-  float* weight_grads;          // [copy - 1][weight]; copy 0 is the gradient itself.
+  std::vector<Affine> own_affines, affines;  // By node: its own, and what is left for its readers.
+  float* coefficients;                       // What the affines point to: [5][channel].
+  float *zeros, *ones;                       // For channels without a coefficient.
+  Moments* moments;                          // [team][strip][channel of the current node]
+  GradientSums* sums;                        // [thread][channel]
+  float* weight_grads;                       // [copy - 1][weight]; copy 0 is the gradient itself.
 
   float* tensor(int index) const { return index < 0 ? nullptr : arguments.tensors[index]; }
   float* weight_grad(int node, int copy) const {

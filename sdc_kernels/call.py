@@ -31,6 +31,8 @@ class Call:
     """The layout of the outputs."""
     needs_grad: tuple[bool, ...]
     """For the inputs, then the tensors. All false where no backward can follow."""
+    frozen: bool = False
+    """Whether every use of this call passes the same, unchanging tensors."""
     plans: dict[Hashable, Any] = field(default_factory=dict, repr=False)
     """Where executors keep what they work out for this call."""
 
@@ -111,6 +113,15 @@ _calls: weakref.WeakKeyDictionary[Chain, dict[Hashable, Call]] = weakref.WeakKey
 _calls_lock = threading.Lock()
 
 
+def remember(known: dict[Hashable, Call], key: Hashable, call: Call) -> Call:
+    """Keeps only the latest few, so that memory stays flat as sizes change."""
+    with _calls_lock:
+        if len(known) >= CALLS_KEPT_PER_CHAIN:
+            del known[next(iter(known))]
+        known[key] = call
+    return call
+
+
 def autocast_dtype(kind: str) -> torch.dtype | None:
     casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if casts else None
@@ -123,11 +134,4 @@ def describe_call(chain: Chain, operands: Sequence[Tensor]) -> Call:
     traits = [(t.shape, t.dtype, t.device, t.requires_grad) for t in operands]
     key = (autocast, grad, is_channels_last(operands[0]), *traits)
     known = _calls.setdefault(chain, {})
-    call = known.get(key)
-    if call is None:
-        call = checked_call(chain, operands, autocast, grad)
-        with _calls_lock:
-            if len(known) >= CALLS_KEPT_PER_CHAIN:
-                del known[next(iter(known))]
-            known[key] = call
-    return call
+    return known.get(key) or remember(known, key, checked_call(chain, operands, autocast, grad))

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
 
+from .backends import choose
+from .call import Call, autocast_dtype, checked_call, is_channels_last, remember
 from .chain import Chain, Conv, Role
-from .function import run_chain
+from .function import run_call
 
 
 def _fold_norm(tensors: dict[Role, Tensor], eps: float) -> list[Tensor]:
@@ -37,6 +39,18 @@ class FrozenChain:
                 self.tensors += [tensor.contiguous().clone() for tensor in own.values()]
             links.append(link)
         self.chain = Chain(chain.inputs, tuple(links), chain.outputs)
+        self._calls: dict[Hashable, Call] = {}
+
+    def describe(self, inputs: Sequence[Tensor]) -> Call:
+        """``describe_call``, which here need only look at the inputs."""
+        traits = [(x.shape, x.dtype, x.device) for x in inputs]
+        key = (autocast_dtype(inputs[0].device.type), is_channels_last(inputs[0]), *traits)
+        call = self._calls.get(key)
+        if call is None:
+            call = checked_call(self.chain, [*inputs, *self.tensors], key[0], grad=False)
+            call = remember(self._calls, key, dataclasses.replace(call, frozen=True))
+        return call
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        return run_chain(self.chain, [*inputs, *self.tensors])
+        call = self.describe(inputs)
+        return run_call(call, choose(call).executor, [*inputs, *self.tensors], ())

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,48 +15,54 @@ from . import isa, pool
 from .schedule import schedule
 
 DTYPES = {torch.float32, torch.bfloat16, torch.float16}
-_TAG_BYTES = 8
-"""The saved bytes end with the instruction set and thread count that they were laid out for."""
+_TAG = struct.Struct("ii")
+"""Ends the saved bytes: the instruction set and the thread count that they were laid out for."""
 
 
-class _Plan(NamedTuple):
-    module: ModuleType
-    native: Any
-    statistics: int
-    saved_bytes: int
-    workspace_bytes: int
-    """Enough for either direction, so that backward reuses forward's buffer."""
+def _native_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
-def _make_plan(call: Call, name: str, threads: int) -> _Plan | str:
+class Plan:
+    def __init__(self, call: Call, name: str, threads: int) -> None:
+        self.module = isa.load(name)
+        self.graph = schedule(call, self.module.LANES, threads)
+        self.native = self.module.Plan(self.graph)
+        self.tag = _TAG.pack(isa.NAMES.index(name), threads)
+        self.saved_bytes = self.native.saved_bytes() + _TAG.size
+        # Enough for either direction, so that backward reuses forward's buffer.
+        self.workspace_bytes = max(map(self.native.workspace_bytes, {False, call.differentiable}))
+        self.statistics = sum(shape.channels for shape in call.normed_shapes)
+        self.outputs = [(call.shapes[v], call.dtypes[v]) for v in call.chain.outputs]
+        self.no_statistics = torch.empty((2, 0), dtype=torch.float32, device="cpu")
+        self.nothing_saved = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self.frozen_tensors = None
+
+
+def _try_plan(call: Call, name: str, threads: int) -> Plan | str:
     if call.device.type != "cpu":
         return f"the tensors are on {call.device}"
     if unknown := {*call.dtypes, *call.tensor_dtypes} - DTYPES:
         return f"the kernels do not take {unknown.pop()}"
-    module = isa.load(name)
     try:
-        native = module.Plan(schedule(call, module.LANES, threads))
+        return Plan(call, name, threads)
     except (NotImplementedError, OverflowError) as refusal:
         return str(refusal)
-    workspace = max(native.workspace_bytes(False), native.workspace_bytes(call.differentiable))
-    statistics = sum(shape.channels for shape in call.normed_shapes)
-    return _Plan(module, native, statistics, native.saved_bytes(), workspace)
 
 
-def _plan(call: Call, name: str, threads: int) -> Any:
-    """A _Plan, or why there is none."""
-    key = name, threads
-    if key not in call.plans:
-        call.plans[key] = _make_plan(call, name, threads)
-    return call.plans[key]
+def plan_for(call: Call, key: tuple[str, int] | None = None) -> Any:
+    """The Plan for an instruction set and a thread count, or the reason why there is none."""
+    key = key or (isa.current(), torch.get_num_threads())
+    return call.plans.get(key) or call.plans.setdefault(key, _try_plan(call, *key))
 
 
 def describe() -> str:
-    return f"cpu ({isa.current()}, {torch.get_num_threads()} threads)"
+    threads = torch.get_num_threads()
+    return f"cpu ({isa.current()}, {threads} thread{'s' * (threads > 1)})"
 
 
 def cannot_serve(call: Call) -> str | None:
-    plan = _plan(call, isa.current(), torch.get_num_threads())
+    plan = plan_for(call)
     return plan if isinstance(plan, str) else None
 
 
@@ -64,45 +70,65 @@ def would_lose(call: Call) -> str | None:
     return None
 
 
-def _native_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype == torch.float16 else dtype
-
-
 def _image_capsule(x: Tensor | None, channels_last: bool) -> Any:
     if x is None:
         return None
-    dtype = _native_dtype(x.dtype)
-    if x.dtype != dtype or x.is_neg() or 1 not in (x.stride(1), x.stride(3)):
-        x = pool.empty(x.shape, dtype, channels_last).copy_(x.detach())
+    _, channel_stride, _, column_stride = x.stride()
+    if x.dtype == torch.float16 or x.is_neg() or 1 not in (channel_stride, column_stride):
+        x = pool.empty(x.shape, _native_dtype(x.dtype), channels_last).copy_(x.detach())
     return to_dlpack(x)
 
 
-def _tensor_capsules(plan: _Plan, call: Call, tensors: Sequence[Tensor]) -> Any:
+def _tensor_capsules(plan: Plan, call: Call, tensors: Sequence[Tensor]) -> Any:
+    if plan.frozen_tensors is not None:
+        return plan.frozen_tensors
     if call.tensor_dtypes != {torch.float32}:
         tensors = [tensor.detach().float() for tensor in tensors]
-    return plan.module.Tensors(map(to_dlpack, map(Tensor.contiguous, tensors)))
+    capsules = plan.module.Tensors(map(to_dlpack, map(Tensor.contiguous, tensors)))
+    plan.frozen_tensors = capsules if call.frozen else None
+    return capsules
+
+
+def _run(
+    direction: Any,
+    plan: Plan,
+    call: Call,
+    operands: Sequence[Tensor],
+    outputs: Any,
+    buffers: tuple[Tensor, Tensor],
+    *grads: Any,
+) -> None:
+    count = call.chain.inputs
+    inputs = [_image_capsule(x, call.channels_last) for x in operands[:count]]
+    tensors = _tensor_capsules(plan, call, operands[count:])
+    workspace = pool.borrow(plan.workspace_bytes)
+    try:
+        direction(inputs, tensors, outputs, map(to_dlpack, buffers), workspace, *grads)
+    finally:
+        pool.give_back(workspace)
 
 
 def forward(call: Call, operands: Sequence[Tensor]) -> tuple[list[Tensor], Tensor, Tensor]:
-    chain, name, threads = call.chain, isa.current(), torch.get_num_threads()
-    plan: _Plan = _plan(call, name, threads)
+    plan: Plan = plan_for(call)
     outputs = [
-        pool.empty(call.shapes[value], _native_dtype(call.dtypes[value]), call.channels_last)
-        for value in chain.outputs
+        pool.empty(shape, _native_dtype(dtype), call.channels_last) for shape, dtype in plan.outputs
     ]
-    statistics = pool.empty((2, plan.statistics), torch.float32)
-    saved = pool.empty((plan.saved_bytes + _TAG_BYTES if call.differentiable else 0,), torch.uint8)
+    statistics, saved = plan.no_statistics, plan.nothing_saved
+    if plan.statistics:
+        statistics = pool.empty((2, plan.statistics), torch.float32)
     if call.differentiable:
-        saved[-_TAG_BYTES:].numpy().view("int32")[:] = isa.NAMES.index(name), threads
-    workspace = pool.empty((plan.workspace_bytes,), torch.uint8)
-    plan.native.forward(
-        [_image_capsule(x, call.channels_last) for x in operands[: chain.inputs]],
-        _tensor_capsules(plan, call, operands[chain.inputs :]),
-        map(to_dlpack, outputs),
-        map(to_dlpack, (statistics, saved, workspace)),
+        saved = pool.empty((plan.saved_bytes,), torch.uint8)
+        saved.numpy().data[-_TAG.size :] = plan.tag
+    _run(plan.native.forward, plan, call, operands, map(to_dlpack, outputs), (statistics, saved))
+    return (
+        [_as(y, dtype) for y, (_, dtype) in zip(outputs, plan.outputs, strict=True)],
+        statistics,
+        saved,
     )
-    typed = [y.to(call.dtypes[value]) for y, value in zip(outputs, chain.outputs, strict=True)]
-    return typed, statistics, saved
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def backward(
@@ -112,28 +138,29 @@ def backward(
     saved: Tensor,
     grad_outputs: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
+    name, threads = _TAG.unpack(saved.numpy().data[-_TAG.size :])
+    plan: Plan = plan_for(call, (isa.NAMES[name], threads))
     count = call.chain.inputs
-    name, threads = saved[-_TAG_BYTES:].numpy().view("int32").tolist()
-    plan: _Plan = _plan(call, isa.NAMES[name], threads)
-    inputs, tensors = operands[:count], operands[count:]
     grads = [
         pool.empty(x.shape, _native_dtype(x.dtype), is_channels_last(x)) if needed else None
-        for x, needed in zip(inputs, call.needs_grad, strict=False)
+        for x, needed in zip(operands[:count], call.needs_grad[:count], strict=True)
     ] + [
         pool.empty(tensor.shape, torch.float32) if needed else None
-        for tensor, needed in zip(tensors, call.needs_grad[count:], strict=True)
+        for tensor, needed in zip(operands[count:], call.needs_grad[count:], strict=True)
     ]
-    capsules = [None if grad is None else to_dlpack(grad) for grad in grads]
-    workspace = pool.empty((plan.workspace_bytes,), torch.uint8)
-    plan.native.backward(
-        [_image_capsule(x, call.channels_last) for x in inputs],
-        _tensor_capsules(plan, call, tensors),
-        [_image_capsule(grad, call.channels_last) for grad in grad_outputs],
-        map(to_dlpack, (statistics, saved, workspace)),
-        capsules[:count],
-        capsules[count:],
+    given = [_image_capsule(grad, call.channels_last) for grad in grad_outputs]
+    wanted = [None if grad is None else to_dlpack(grad) for grad in grads]
+    _run(
+        plan.native.backward,
+        plan,
+        call,
+        operands,
+        given,
+        (statistics, saved),
+        wanted[:count],
+        wanted[count:],
     )
     return [
-        grad if grad is None or grad.dtype == operand.dtype else grad.to(operand.dtype)
-        for grad, operand in zip(grads, operands, strict=True)
+        None if grad is None else _as(grad, x.dtype)
+        for grad, x in zip(grads, operands, strict=True)
     ]

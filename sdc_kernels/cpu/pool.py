@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import math
 import mmap
 import os
@@ -18,6 +19,7 @@ from torch import Tensor
 SMALLEST = 1 << 18
 """In bytes. The C library already reuses smaller blocks."""
 POISON = os.environ.get("SDC_KERNELS_POISON") == "1"
+_CPU = torch.device("cpu")
 
 
 class _Pool:
@@ -77,19 +79,32 @@ def release_workspace() -> None:
     _pool.release()
 
 
+def borrow(size: int) -> mmap.mmap:
+    """Page-aligned bytes, for ``give_back`` to return."""
+    block = _pool.take(size)
+    if POISON:
+        torch.frombuffer(block, dtype=torch.uint8).fill_(0xFF)
+    return block
+
+
+give_back = _pool.returned.append
+
+
 def empty(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Tensor:
     """An uninitialised tensor whose memory returns to the pool when its storage is freed."""
-    layout = torch.channels_last if channels_last else torch.contiguous_format
     size = math.prod(shape) * dtype.itemsize
+    strides = [1] * len(shape)
+    axes = (1, 3, 2, 0) if channels_last else range(len(shape) - 1, -1, -1)
+    for inner, outer in itertools.pairwise(axes):
+        strides[outer] = strides[inner] * max(shape[inner], 1)
     if size < SMALLEST:
-        tensor = torch.empty(shape, dtype=dtype, device="cpu", memory_format=layout)
-    else:
-        block = _pool.take(size)
-        lease = memoryview(block)[:size]
-        weakref.finalize(lease, _pool.returned.append, block)
-        storage = torch.frombuffer(lease, dtype=dtype).untyped_storage()
-        strides = torch.empty(shape, device="meta", memory_format=layout).stride()
-        tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
-    if POISON:
-        tensor.untyped_storage().fill_(0xFF)
-    return tensor
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+        if POISON:
+            tensor.untyped_storage().fill_(0xFF)
+        return tensor
+    block = borrow(size)
+    lease = memoryview(block)[:size]
+    weakref.finalize(lease, give_back, block)
+    # Not a view, which autograd would not let users change in place.
+    tensor = torch.frombuffer(lease, dtype=dtype)
+    return tensor.set_(tensor.untyped_storage(), 0, shape, strides)

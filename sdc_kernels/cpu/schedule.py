@@ -4,19 +4,15 @@ backward recomputes, and how threads divide the images."""
 from __future__ import annotations
 
 import collections
-import os
 from math import ceil
 
 from ..call import Call
 from .graph import Graph, Kind, Node, Run, Stage, lower
-from .tiling import L2_BYTES, apply_tiles, choose_tiles
+from .slicing import CHEAP_MACS, choose_slices
+from .tiling import apply_tiles, choose_tiles
 
-ROW_TILE = 6
-"""The 1x1 convs' register tile. Slices are multiples of it."""
 MACS_PER_THREAD = 200_000
 """Less work than this does not pay for waking a thread."""
-CHEAP_MACS = int(os.environ.get("K_CHEAP", 36))
-"""Up to this many per element, recomputing a value beats fetching it from memory."""
 
 
 def _extends(graph: Graph, stage: Stage, node: Node) -> bool:
@@ -64,43 +60,6 @@ def _find_stages(graph: Graph) -> None:
             graph.stages.append(Stage(index, index + 1, [0, width]))
 
 
-def _slice_stage(graph: Graph, stage: Stage, lanes: int) -> None:
-    first, *others = members = graph.nodes[stage.begin : stage.end]
-    if not others:
-        return
-    width = stage.cuts[-1]
-    sliced = members[: len(members) - stage.projects]
-    blocks = ceil(graph.pass_images / (lanes // (graph.tiles[0] * graph.tiles[1])))
-
-    def plane_bytes(node: Node) -> int:
-        return blocks * node.grid.tile_height * node.grid.tile_width * 4 * lanes
-
-    for node in sliced:
-        node.keep = node.macs > CHEAP_MACS
-    unit_bytes = sum(plane_bytes(node) * node.channels // width for node in sliced)
-    # Each slice goes over the narrow values again, so one too thin costs more than it saves.
-    narrow = first.macs if first.op == Kind.DENSE else 0
-    if stage.projects:
-        narrow += members[-1].channels // members[-1].groups
-    factor = sliced[-1].channels // width
-    size = max(
-        float(os.environ.get("K_L2", 0.4)) * L2_BYTES * graph.members / unit_bytes,
-        min(
-            min(narrow * float(os.environ.get("K_NARROW", 0.75)), int(os.environ.get("K_CAP", 48))) / factor,
-            float(os.environ.get("K_L3", 8)) * 2**20 / (unit_bytes * graph.teams),
-        ),
-        ROW_TILE / factor,
-    )
-    step = max(ROW_TILE // factor, 1)
-    size = max(round(size / step), 1) * step
-    # Slices that straddle two groups would split into short register tiles.
-    groups = first.groups if first.op == Kind.DENSE and size < width // first.groups else 1
-    span = width // groups
-    steps, count = ceil(span / step), ceil(span / size)
-    edges = [steps * i // count * step for i in range(count)]
-    stage.cuts = [group * span + edge for group in range(groups) for edge in edges] + [width]
-
-
 def schedule(call: Call, lanes: int, threads: int) -> Graph:
     """Raises NotImplementedError for the few chains that the kernels have no way to run."""
     graph = lower(call)
@@ -112,5 +71,5 @@ def schedule(call: Call, lanes: int, threads: int) -> Graph:
     graph.teams = min(ceil(graph.batch / graph.pass_images), threads)
     graph.members = threads // graph.teams
     for stage in graph.stages:
-        _slice_stage(graph, stage, lanes)
+        choose_slices(graph, stage, lanes)
     return graph

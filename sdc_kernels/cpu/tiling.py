@@ -9,6 +9,7 @@ import os
 from math import ceil
 
 from .graph import Graph, Grid, Kind, Node, NormKind, Run, Stage
+from .slicing import L1_BYTES, L2_BYTES
 
 # Rough costs in cycles per vector, for comparing one tiling with another.
 ELEMENT_CYCLES = 3.0
@@ -21,7 +22,6 @@ WEIGHT_CYCLES = 0.15
 """For each pass to fetch a weight."""
 CHANNEL_CYCLES = 25.0
 """For each pass to start on a channel."""
-L1_BYTES, L2_BYTES = 32 << 10, 1 << 20
 
 
 def _natural(grid: Grid, tiles: tuple[int, int]) -> Grid:

@@ -1,0 +1,194 @@
+#include "streaming.h"
+
+namespace sdc {
+namespace streaming {
+namespace {
+
+constexpr int kBandRows = kRegisters == 32 ? 4 : 2;
+
+// What happens to results on their way out.
+enum Epilogue { kStore, kMeasure, kFinish };
+
+// One channel's input and output.
+template <bool Masked, int Kind>
+struct Channel {
+  Clamp source, finish;
+  const uint16_t *source_live, *live;
+  const Vec* raw = nullptr;
+  Vec* results = nullptr;
+  const float* weights = nullptr;
+  float pivot = 0;
+  Vec sums[2] = {};  // Of the results' distances from the pivot, and of their squares.
+
+  SDC_INLINE Vec read(int64_t p) const { return masked<Masked>(source_live, p, source(raw[p])); }
+
+  template <int Count>
+  SDC_INLINE void write(int64_t first, int64_t step, const Vec (&values)[Count]) {
+    Vec sum{}, squares{};
+    unroll<Count>([&](auto i) SDC_INLINE_LAMBDA {
+      const int64_t p = first + i * step;
+      results[p] = Kind == kFinish ? finish(values[i]) : values[i];
+      if constexpr (Kind == kMeasure) {
+        const Vec distance = masked<Masked>(live, p, values[i] - pivot);
+        sum = i ? sum + distance : distance;
+        squares = i ? squares + distance * distance : distance * distance;
+      }
+    });
+    if constexpr (Kind == kMeasure) sums[0] += sum, sums[1] += squares;
+  }
+};
+
+template <int Stride>
+struct InBands {
+  template <class Channel>
+  SDC_INLINE static void filter(const Strip& strip, Range piece, Channel& channel) {
+    Vec taps[9];
+    unroll<9>([&](auto t) SDC_INLINE_LAMBDA { taps[t] = splat(channel.weights[t]); });
+    const int64_t width = strip.fine.tile_width, out_width = strip.coarse.tile_width;
+    const auto read = [&](int64_t p) SDC_INLINE_LAMBDA { return channel.read(p); };
+    const auto filter_band = [&](int block, int y, auto count) SDC_INLINE_LAMBDA {
+      constexpr int R = count, N = (R - 1) * Stride + 3;
+      const Band<N, true> band(strip.neighbours, strip.fine, block, y * Stride - 1);
+      const int row = block * strip.coarse.tile_height + y;
+      const auto ahead = strip.lookahead(row, R, Stride);
+      const Vec* next_in = channel.raw + band.starts[1] + width + ahead.first;
+      const Vec* next_out = channel.results + row * out_width + ahead.second;
+      // partial[k] holds the outputs for which the current column is the kernel's column k.
+      Vec partial[3][R] = {};
+      const auto add_column = [&](int64_t x, const LaneShift* side,
+                                  auto... columns) SDC_INLINE_LAMBDA {
+        unroll<N>([&](auto i) SDC_INLINE_LAMBDA {
+          Vec value = band.at(i, x, read);
+          if (side) value = shifted(*side, value);
+          unroll<R>([&](auto r) SDC_INLINE_LAMBDA {
+            constexpr int ky = i - r * Stride;
+            if constexpr (ky >= 0 && ky < 3)
+              ((partial[columns][r] += taps[ky * 3 + columns] * value), ...);
+          });
+        });
+      };
+      const auto advance = [&]() SDC_INLINE_LAMBDA {
+        unroll<R>([&](auto r) SDC_INLINE_LAMBDA {
+          partial[2][r] = partial[1][r], partial[1][r] = partial[0][r], partial[0][r] = Vec{};
+        });
+      };
+      const auto emit = [&](int64_t x) SDC_INLINE_LAMBDA {
+        channel.write(row * out_width + x, out_width, partial[2]);
+        prefetch<R * Stride * Stride>(next_in), prefetch<R>(next_out);
+      };
+      const Neighbours& sides = strip.neighbours;
+      if (sides.left.lanes) add_column(width - 1, &sides.left, 0);
+      advance();
+      if constexpr (Stride == 1) {
+        add_column(0, nullptr, 0, 1), advance();
+        for (int64_t x = 1; x < width; ++x) add_column(x, nullptr, 0, 1, 2), emit(x - 1), advance();
+        if (sides.right.lanes) add_column(0, &sides.right, 2);
+        emit(width - 1);
+      } else {
+        for (int64_t x = 0; x < out_width; ++x) {
+          add_column(2 * x, nullptr, 1), advance();
+          if (2 * x + 1 < width) add_column(2 * x + 1, nullptr, 0, 2);
+          emit(x), advance();
+        }
+      }
+    };
+    strip.for_each_band<kBandRows / Stride>(piece, filter_band);
+  }
+};
+
+// A tile this small is mostly edges, so it goes through registers whole.
+template <int Stride, int Height, int Width>
+struct WholeTile {
+  template <class Channel>
+  SDC_INLINE static void filter(const Strip& strip, Range piece, Channel& channel) {
+    constexpr int H = Height * Stride, W = Width * Stride;
+    const Neighbours& sides = strip.neighbours;
+    for (int64_t block = piece.begin / Height; block < piece.end / Height; ++block) {
+      Vec padded[H + 2][W + 2], results[Height * Width];
+      unroll<H * W>([&](auto p) SDC_INLINE_LAMBDA {
+        padded[p / W + 1][p % W + 1] = channel.read(block * H * W + p);
+      });
+      unroll<W>([&](auto x) SDC_INLINE_LAMBDA {
+        padded[0][x + 1] = shifted(sides.up, padded[H][x + 1]);
+        padded[H + 1][x + 1] = shifted(sides.down, padded[1][x + 1]);
+      });
+      unroll<H + 2>([&](auto y) SDC_INLINE_LAMBDA {
+        padded[y][0] = shifted(sides.left, padded[y][W]);
+        padded[y][W + 1] = shifted(sides.right, padded[y][1]);
+      });
+      unroll<9 * Height * Width>([&](auto i) SDC_INLINE_LAMBDA {
+        constexpr int t = i / (Height * Width), p = i % (Height * Width);
+        const Vec value = padded[p / Width * Stride + t / 3][p % Width * Stride + t % 3];
+        results[p] = t ? results[p] + value * channel.weights[t] : value * channel.weights[t];
+      });
+      channel.write(block * Height * Width, 1, results);
+    }
+  }
+};
+
+template <class Kernel, bool Masked, int Kind>
+__attribute__((noinline)) void forward(const Worker& worker, int index, const Strip& strip) {
+  const int first = strip.sources.begin * strip.multiplier, multiplier = strip.multiplier;
+  const Rows planes = worker.planes({index, first});
+  const LiveLanes& live = worker.live(index);
+  const Affine own = worker.shared.own_affines[index];
+  Moments* const moments = worker.moments(index, worker.strip(index));
+  for_each_run(strip.node.sources, strip.sources, [&](Run run, int at) SDC_INLINE_LAMBDA {
+    const Affine affine = worker.shared.affines[run.value];
+    const Rows sources = worker.planes(run);
+    Channel<Masked, Kind> channel{Clamp(worker.plan.nodes[run.value].activation),
+                                  Clamp(strip.node.activation), worker.live(run.value).lanes.data(),
+                                  live.lanes.data()};
+    for (int i = 0, c = at * multiplier; i < run.count; ++i) {
+      channel.raw = sources[i], channel.source.take(affine, run.channel + i);
+      for (const int end = c + multiplier; c < end; ++c) {
+        channel.results = planes[c - first], channel.weights = strip.weights(c);
+        if constexpr (Kind == kFinish) channel.finish.take(own, c);
+        if constexpr (Kind == kMeasure) {
+          moments[c] = {};
+          strip.for_each_piece([&](Range piece) SDC_INLINE_LAMBDA {
+            channel.pivot = float(moments[c].pivot), channel.sums[0] = channel.sums[1] = Vec{};
+            Kernel::filter(strip, piece, channel);
+            merge_moments(moments[c], sum_lanes<2>(channel.sums), channel.results,
+                          piece * strip.coarse.tile_width, live);
+          });
+        } else {
+          Kernel::filter(strip, strip.rows, channel);
+        }
+      }
+    }
+  });
+}
+
+template <int Stride, bool Masked, int Kind>
+void choose_kernel(const Worker& worker, int index, const Strip& strip) {
+  auto* chosen = forward<InBands<Stride>, Masked, Kind>;
+  const int height = strip.coarse.tile_height, width = strip.coarse.tile_width;
+  const bool whole = strip.fine.pixels() == strip.coarse.pixels() * Stride * Stride &&
+                     strip.rows.begin % height == 0 && strip.rows.end % height == 0;
+  unroll<4>([&](auto i) {
+    constexpr int H = i / 2 + 1, W = i % 2 + 1;
+    if (whole && height == H && width == W) chosen = forward<WholeTile<Stride, H, W>, Masked, Kind>;
+  });
+  chosen(worker, index, strip);
+}
+
+}  // namespace
+}  // namespace streaming
+
+void streaming_forward(const Worker& worker, int index) {
+  using namespace streaming;
+  const Strip strip(worker, index);
+  const bool measures = strip.node.norm == Norm::kBatch && !worker.shared.backward;
+  strip.specialise([&](auto stride, auto masked) {
+    dispatch<3>(measures                            ? kMeasure
+                : worker.plan.nodes[index].finished ? kFinish
+                                                    : kStore,
+                [&](auto kind) {
+                  choose_kernel<decltype(stride)::value, decltype(masked)::value, kind>(
+                      worker, index, strip);
+                });
+  });
+}
+
+}  // namespace sdc

@@ -1,0 +1,88 @@
+"""Chooses how many channels of a stage exist at a time, and which values backward recomputes.
+
+Thin slices stay in cache, but each one goes over the stage's narrow input and output again.
+"""
+
+from __future__ import annotations
+
+import os
+from math import ceil
+
+from .graph import Graph, Kind, Node, Stage
+
+ROW_TILE = int(os.environ.get("K_ROW", 6))
+"""The 1x1 convs' register tile. Slices are multiples of it."""
+CHEAP_MACS = int(os.environ.get("K_CHEAP", 36))
+"""Up to this many per element, recomputing a value beats fetching it from memory."""
+LARGEST_SLICE_BYTES = 64 << 20
+"""Unless even the thinnest slice is larger."""
+
+L1_BYTES, L2_BYTES = 32 << 10, 1 << 20
+L3_BYTES, L3_BYTES_PER_THREAD = int(os.environ.get("K_L3", 28)) << 20, 3 << 20
+# Rough costs in cycles.
+L1_MISS, L2_MISS, L3_MISS = 0.2, 1.0, 4.0
+RESTART = 1.0
+"""For a product to store and reload its sums, or to stage a vector again."""
+SLICE = int(os.environ.get("K_SLICE", 1500))
+"""For each node to start a slice, and for threads to meet."""
+
+
+def _missed(size: float, capacity: float) -> float:
+    return min(max(size / capacity - 0.6, 0), 1)
+
+
+def choose_slices(graph: Graph, stage: Stage, lanes: int) -> None:
+    members = graph.nodes[stage.begin : stage.end]
+    if len(members) == 1:
+        return
+    first, last, width = members[0], members[-1], stage.cuts[-1]
+    sliced = members[: len(members) - stage.projects]
+    for node in sliced:
+        node.keep = node.macs > CHEAP_MACS
+    blocks = ceil(graph.pass_images / (lanes // (graph.tiles[0] * graph.tiles[1])))
+    training = last.needs_grad
+
+    def plane(node: Node) -> int:
+        return blocks * node.grid.tile_height * node.grid.tile_width
+
+    # Vectors that a slice holds and moves: the wide ones per channel, the narrow ones in all.
+    wide = sum(plane(node) * node.channels // width for node in sliced)
+    wide_moves = wide * (9 if training else 2)
+    narrow = narrow_moves = 0.0
+    if first.op == Kind.DENSE:
+        narrow = plane(graph.nodes[first.sources[0].value]) * first.source_channels / first.groups
+        narrow_moves = narrow * (5 if training else 1) * first.kernel
+    if stage.projects:
+        taps = min(len({run.value for run in last.sources}), last.groups)
+        projected = plane(last) * last.channels / last.groups * taps
+        narrow, narrow_moves = narrow + projected, narrow_moves + projected * (3 if training else 2)
+    held = 4 * lanes * (1.7 if training else 0.8)
+    l3 = max(L3_BYTES, L3_BYTES_PER_THREAD * graph.teams * graph.members)
+
+    def per_move(vectors: float) -> float:
+        size = vectors * held
+        return (
+            L1_MISS * _missed(size / graph.members, L1_BYTES)
+            + L2_MISS * _missed(size / graph.members, L2_BYTES)
+            + L3_MISS * _missed(size * graph.teams, l3)
+        )
+
+    def cycles(cuts: list[int]) -> float:
+        count = len(cuts) - 1
+        size = wide * width / count
+        total = wide_moves * width * per_move(size + narrow / 3)
+        total += narrow_moves * count * (RESTART + per_move(size + narrow))
+        return total + SLICE * count * len(members) * graph.members * (3 if training else 0.2)
+
+    step = max(ROW_TILE // (sliced[-1].channels // width), 1)
+    groups = first.groups if first.op == Kind.DENSE else 1
+    # Slices that straddle two groups would split into short register tiles.
+    span = width // groups
+    steps = ceil(span / step)
+    choices = [[*range(0, width, span * k), width] for k in range(groups, 1, -1)]
+    for count in sorted({ceil(steps / size) for size in range(1, steps + 1)}):
+        edges = [steps * i // count * step for i in range(count)]
+        choices.append([group * span + edge for group in range(groups) for edge in edges] + [width])
+    largest = LARGEST_SLICE_BYTES / (wide * 4 * lanes * graph.teams)
+    allowed = [cuts for cuts in choices if width / (len(cuts) - 1) <= largest]
+    stage.cuts = min(allowed or choices[-1:], key=cycles)
