@@ -58,8 +58,8 @@ struct NodePlan {
 constexpr int kDenseChunk = 6, kPlanewiseChunk = 16;
 int depthwise_chunk(const Sweep& sweep);
 
-// Pixels that move between a tensor and planes at a time.
-constexpr int kTransferPixels = 64;
+// How much moves between a tensor and planes at a time.
+constexpr int kTransferVectors = 256;
 
 class Plan {
  public:
@@ -73,7 +73,7 @@ class Plan {
   int channels = 0, statistics = 0, widest = 0;
   int64_t trained_weights = 0;
   int64_t saved_vectors = 0, forward_vectors = 0, backward_vectors = 0;  // For one pass.
-  int64_t scratch_vectors = 2 * kLanes * kTransferPixels, scratch_entries = kLanes;  // Per thread.
+  int64_t scratch_vectors = 2 * kTransferVectors, scratch_entries = kLanes;  // Per thread.
 
  private:
   void plan_work(int index);

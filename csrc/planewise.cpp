@@ -73,7 +73,7 @@ void for_each_piece(const Worker& worker, int index, Body body) {
   const int pixels = sum ? 1 : node.grid.pixels();
   const int source_pixels = sum ? 1 : worker.plan.graph.source_grid(node).pixels();
   const int longest = plan.sweep->most_pixels * std::max(pixels, source_pixels);
-  const int chunk = std::clamp(kTransferPixels / longest, 1, kPlanewiseChunk);
+  const int chunk = std::clamp(kTransferVectors / 4 / longest, 1, kPlanewiseChunk);
   const Rows first{worker.scratch, longest}, second = first.from(chunk);
   for (int channel = channels.begin; channel < channels.end; channel += chunk) {
     const Run own{index, channel, std::min(chunk, channels.end - channel)};

@@ -136,6 +136,21 @@ SDC_INLINE void store_first(Element* to, Vector x, int count) {
   }
 }
 
+// Writes past the caches, which saves reading the line first. It pays only for whole lines.
+constexpr bool kFillsCacheLines = sizeof(Vec) == 64;
+SDC_INLINE void store_uncached(Vec* to, Vec x) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(reinterpret_cast<float*>(to), x);
+#else
+  *to = x;
+#endif
+}
+SDC_INLINE void finish_uncached_stores() {
+#if defined(__AVX512F__)
+  _mm_sfence();
+#endif
+}
+
 // Swaps a's odd blocks of Width lanes with b's even ones: one round of a transposition.
 template <int Width>
 SDC_INLINE void exchange(Vec& a, Vec& b) {

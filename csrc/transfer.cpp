@@ -16,140 +16,194 @@ SDC_INLINE void store(uint16_t* to, Vec x, int count) {
   store_first(to, __builtin_convertvector(rounded >> 16, HalfWords), count);
 }
 
-// Up to kLanes channels by kTransferPixels positions, evenly spaced in each lane's part of a
-// tensor.
+// Past this size, results would not stay in cache anyway, so they are written around it.
+constexpr int64_t kUncachedBytes = 8 << 20;
+
+// A few channels at a few positions, which are evenly spaced in each lane's part of a tensor.
 struct Line {
   Range channels, positions;
-  int64_t starts[kLanes];  // Of channel 0.
-  int lengths[kLanes];     // How many of the positions each lane really has.
+  int64_t starts[kLanes];
+  int lengths[kLanes];  // How many of the positions each lane really has.
+  int shortest;
+  int64_t ahead;  // From this line's elements to the next one's.
+  bool uncached;
+  Rows scratch;
 };
 
-template <bool Import, class Element>
+enum Direction { kImport, kExport };
+
+// Moves a square: in the tensor, count(lane) elements from each lane's start; in planes, `size`
+// vectors that are `step` apart.
+template <Direction Way, class Element, class Count>
+SDC_INLINE void move_square(Element* data, const Line& line, Count count, Vec* vectors, int64_t step, int size, bool uncached) {
+  Vec square[kLanes];
+  unroll<kLanes>([&](auto i) SDC_INLINE_LAMBDA {
+    if (!uncached) __builtin_prefetch(data + line.starts[i] + line.ahead);
+    if constexpr (Way == kExport) {
+      square[i] = i < size ? vectors[i * step] : Vec{};
+    } else {
+      square[i] = count(i) > 0 ? load(data + line.starts[i], count(i)) : Vec{};
+    }
+  });
+  transpose(square);
+  unroll<kLanes>([&](auto i) SDC_INLINE_LAMBDA {
+    if constexpr (Way == kImport) {
+      if (i < size) vectors[i * step] = square[i];
+    } else if (uncached) {
+      store_uncached(reinterpret_cast<Vec*>(data + line.starts[i]), square[i]);
+    } else if (count(i) > 0) {
+      store(data + line.starts[i], square[i], count(i));
+    }
+  });
+}
+
+template <Direction Way, class Element>
 void move_line(const Images& tensor, const Line& line, Rows rows) {
-  Element* const data =
-      static_cast<Element*>(tensor.data) + line.channels.begin * tensor.channel_stride;
+  Element* const data = static_cast<Element*>(tensor.data);
   const int channels = line.channels.size(), pixels = line.positions.size();
-  // A square of floats: in the tensor at `offset`, count(lane) long in each lane; in planes, `size`
-  // vectors that are `step` apart.
-  const auto move_square = [&](int64_t offset, auto count, Vec* vectors, int64_t step,
-                               int size) SDC_INLINE_LAMBDA {
-    Vec square[kLanes];
-    unroll<kLanes>([&](auto i) SDC_INLINE_LAMBDA {
-      if constexpr (Import) {
-        const int n = count(i);
-        square[i] = n > 0 ? load(data + line.starts[i] + offset, n) : Vec{};
-      } else {
-        square[i] = i < size ? vectors[i * step] : Vec{};
-      }
-    });
-    transpose(square);
-    unroll<kLanes>([&](auto i) SDC_INLINE_LAMBDA {
-      if constexpr (Import) {
-        if (i < size) vectors[i * step] = square[i];
-      } else {
-        if (const int n = count(i); n > 0) store(data + line.starts[i] + offset, square[i], n);
-      }
-    });
+  const auto move_full = [&](int64_t offset, Vec* vectors, int64_t step) SDC_INLINE_LAMBDA {
+    const auto all = [](int) { return kLanes; };
+    if (Way == kExport && sizeof(Element) == 4 && line.uncached) {
+      move_square<Way>(data + offset, line, all, vectors, step, kLanes, true);
+    } else {
+      move_square<Way>(data + offset, line, all, vectors, step, kLanes, false);
+    }
   };
   if (tensor.channel_stride == 1) {
     for (int p = 0; p < pixels; ++p) {
-      const auto count = [&](int lane)
-                             SDC_INLINE_LAMBDA { return p < line.lengths[lane] ? channels : 0; };
-      move_square(p * tensor.column_stride, count, rows[0] + p, rows.pitch, channels);
+      const auto count = [&](int lane) SDC_INLINE_LAMBDA { return p < line.lengths[lane] ? channels : 0; };
+      if (channels == kLanes && p < line.shortest) {
+        move_full(p * tensor.column_stride, rows[0] + p, rows.pitch);
+      } else {
+        move_square<Way>(data + p * tensor.column_stride, line, count, rows[0] + p, rows.pitch, channels, false);
+      }
     }
     return;
   }
   for (int channel = 0; channel < channels; ++channel) {
     for (int p = 0; p < pixels; p += kLanes) {
-      const auto count = [&](int lane)
-                             SDC_INLINE_LAMBDA { return std::min(kLanes, line.lengths[lane] - p); };
-      move_square(channel * tensor.channel_stride + p, count, rows[channel] + p, 1,
-                  std::min(kLanes, pixels - p));
+      const auto count = [&](int lane) SDC_INLINE_LAMBDA { return std::min(kLanes, line.lengths[lane] - p); };
+      const int64_t offset = channel * tensor.channel_stride + p;
+      if (p + kLanes <= line.shortest) {
+        move_full(offset, rows[channel] + p, 1);
+      } else {
+        move_square<Way>(data + offset, line, count, rows[channel] + p, 1, std::min(kLanes, pixels - p), false);
+      }
     }
   }
 }
 
-template <bool Import>
+template <Direction Way>
 void move_line(const Images& tensor, const Line& line, Rows rows) {
-  (tensor.bfloat16 ? move_line<Import, uint16_t> : move_line<Import, float>)(tensor, line, rows);
+  (tensor.bfloat16 ? move_line<Way, uint16_t> : move_line<Way, float>)(tensor, line, rows);
 }
 
-// Calls body(line, run) over this worker's share of a tensor whose channels are `runs`.
-template <class Body>
-void for_each_line(const Worker& worker, const Images& tensor, const std::vector<Run>& runs,
-                   Body body) {
-  const Graph& graph = worker.plan.graph;
-  const Lanes lanes = graph.lanes;
-  const Grid& grid = worker.node(runs[0].value).grid;
-  const int channels = count_channels(runs);
-  // Where rows follow each other in memory, a whole tile is one stretch.
-  const bool joined = lanes.tiles_x == 1 && grid.tile_width == grid.width &&
-                      tensor.row_stride == grid.width * tensor.column_stride;
-  const int length = joined ? grid.pixels() : grid.tile_width, per_block = grid.pixels() / length;
-  const int pieces = int(ceil_div(length, kTransferPixels)),
-            groups = int(ceil_div(channels, kLanes));
-  const int64_t items = int64_t{graph.blocks()} * per_block * pieces * groups;
-  const int64_t begin = items * worker.member / graph.members,
-                end = items * (worker.member + 1) / graph.members;
-  Line line;
-  for (int64_t item = begin; item < end; ++item) {
-    const int group = int(item % groups);
-    if (group == 0 || item == begin) {
-      const int stretch = int(item / groups / pieces),
-                first = int(item / groups % pieces) * kTransferPixels;
-      line.positions = Range{first, std::min(first + kTransferPixels, length)} + stretch * length;
-      const int block = stretch / per_block, row = stretch % per_block;
-      int lane = 0;
-      for (int slot = 0; slot < lanes.images(); ++slot) {
-        const int image = worker.images.begin + block * lanes.images() + slot;
-        for (int y = row; y < lanes.tiles_y * grid.tile_height; y += grid.tile_height) {
-          for (int x = 0; x < lanes.tiles_x * grid.tile_width; x += grid.tile_width, ++lane) {
-            const int64_t real = joined            ? int64_t{grid.height - y} * grid.width
-                                 : y < grid.height ? grid.width - x
-                                                   : 0;
-            line.lengths[lane] =
-                image < worker.images.end
-                    ? int(std::clamp<int64_t>(real - first, 0, line.positions.size()))
-                    : 0;
-            line.starts[lane] = image * tensor.image_stride + y * tensor.row_stride +
-                                (x + first) * tensor.column_stride;
-          }
+// Cuts a pass's part of a tensor into lines, numbered in the order of the tensor's memory.
+class Lines {
+ public:
+  Lines(const Worker& worker, const Images& tensor, const std::vector<Run>& runs)
+      : worker_(worker), tensor_(tensor), lanes_(worker.plan.graph.lanes), grid_(worker.node(runs[0].value).grid),
+        channels_(count_channels(runs)), channels_last_(tensor.channel_stride == 1) {
+    // Where rows follow each other in memory, a whole tile is one stretch.
+    joined_ = lanes_.tiles_x == 1 && grid_.tile_width == grid_.width && tensor.row_stride == grid_.width * tensor.column_stride;
+    stretch_ = joined_ ? grid_.pixels() : grid_.tile_width;
+    length_ = std::min(stretch_, kTransferVectors / (channels_last_ ? kLanes : 1));
+    depth_ = channels_last_ ? kLanes : kTransferVectors / length_;
+    pieces_ = int(ceil_div(stretch_, length_)), groups_ = int(ceil_div(channels_, depth_));
+    per_group_ = grid_.pixels() / stretch_ * pieces_;
+  }
+
+  // Calls body(line) over this worker's share.
+  template <class Body>
+  void for_each(Body body) const {
+    const Graph& graph = worker_.plan.graph;
+    const int64_t count = int64_t{graph.blocks()} * groups_ * per_group_;
+    const int64_t end = count * (worker_.member + 1) / graph.members;
+    const bool large = int64_t{graph.batch} * tensor_.image_stride >= kUncachedBytes / 4;
+    const int64_t step = channels_last_ ? tensor_.column_stride : tensor_.channel_stride;
+    Line line;
+    line.scratch = {worker_.scratch, length_};
+    int64_t index = count * worker_.member / graph.members;
+    for (Corner next = corner(index); index < end; ++index) {
+      const Corner here = std::exchange(next, corner(index + 1));
+      line.ahead = next.offset - here.offset;
+      const int64_t misalignment = lay_out(line, here) | step | reinterpret_cast<uintptr_t>(tensor_.data) / 4;
+      line.uncached = kFillsCacheLines && large && misalignment % kLanes == 0;
+      body(line);
+    }
+    finish_uncached_stores();
+  }
+
+ private:
+  // Where a line starts, in its first lane.
+  struct Corner {
+    int block, channel, row, first;
+    int64_t offset;
+  };
+
+  Corner corner(int64_t index) const {
+    const int64_t per_block = int64_t{groups_} * per_group_, rest = index % per_block;
+    const int group = int(channels_last_ ? rest % groups_ : rest / per_group_);
+    const int piece = int(channels_last_ ? rest / groups_ : rest % per_group_);
+    Corner at{int(index / per_block), group * depth_, piece / pieces_, piece % pieces_ * length_, 0};
+    at.offset = (worker_.images.begin + at.block * lanes_.images()) * tensor_.image_stride + at.channel * tensor_.channel_stride +
+                at.row * tensor_.row_stride + at.first * tensor_.column_stride;
+    return at;
+  }
+
+  // Returns the bits of all the lanes' starts.
+  int64_t lay_out(Line& line, const Corner& at) const {
+    line.channels = {at.channel, std::min(at.channel + depth_, channels_)};
+    line.positions = Range{at.first, std::min(at.first + length_, stretch_)} + (at.block * grid_.pixels() + at.row * stretch_);
+    const int images = worker_.images.size() - at.block * lanes_.images();
+    int64_t bits = 0;
+    int lane = 0;
+    for (int image = 0; image < std::min(images, lanes_.images()); ++image) {
+      for (int y = 0; y < lanes_.tiles_y * grid_.tile_height; y += grid_.tile_height) {
+        for (int x = 0; x < lanes_.tiles_x * grid_.tile_width; x += grid_.tile_width, ++lane) {
+          const int64_t rows = grid_.height - y - at.row;
+          const int64_t real = joined_ ? rows * grid_.width : rows > 0 ? grid_.width - x : 0;
+          line.lengths[lane] = int(std::clamp<int64_t>(real - at.first, 0, line.positions.size()));
+          bits |= line.starts[lane] = at.offset + image * tensor_.image_stride + y * tensor_.row_stride + x * tensor_.column_stride;
         }
       }
-      std::fill(line.lengths + lane, line.lengths + kLanes, 0);
     }
-    line.channels = Range{group, group + 1} * kLanes & Range{0, channels};
-    body(line);
+    for (; lane < kLanes; ++lane) line.lengths[lane] = 0, line.starts[lane] = at.offset;
+    line.shortest = *std::min_element(line.lengths, line.lengths + kLanes);
+    return bits;
   }
-}
 
-Rows scratch_rows(const Worker& worker) { return {worker.scratch, kTransferPixels + 1}; }
+  const Worker& worker_;
+  const Images& tensor_;
+  const Lanes lanes_;
+  const Grid grid_;
+  const int channels_;
+  const bool channels_last_;
+  bool joined_;
+  int stretch_, length_, depth_, pieces_, groups_, per_group_;
+};
 
 }  // namespace
 
 void import_input(const Worker& worker, int input) {
   const Images& tensor = worker.shared.arguments.inputs[input];
-  for_each_line(worker, tensor, worker.plan.input_runs[input], [&](const Line& line) {
-    move_line<true>(
-        tensor, line,
-        {worker.plane(input, line.channels.begin) + line.positions.begin, worker.pitch(input)});
+  Lines(worker, tensor, worker.plan.input_runs[input]).for_each([&](const Line& line) {
+    move_line<kImport>(tensor, line, worker.planes({input, line.channels.begin}, line.positions));
   });
 }
 
 void export_input_gradient(const Worker& worker, int input) {
   const Images& tensor = worker.shared.arguments.input_grads[input];
-  for_each_line(worker, tensor, worker.plan.input_runs[input], [&](const Line& line) {
-    move_line<false>(
-        tensor, line,
-        {worker.gradient(input, line.channels.begin) + line.positions.begin, worker.pitch(input)});
+  Lines(worker, tensor, worker.plan.input_runs[input]).for_each([&](const Line& line) {
+    move_line<kExport>(tensor, line, worker.gradients({input, line.channels.begin}, line.positions));
   });
 }
 
 void export_output(const Worker& worker, int output) {
   const Images& tensor = worker.shared.arguments.outputs[output];
   const std::vector<Run>& runs = worker.plan.graph.outputs[output];
-  for_each_line(worker, tensor, runs, [&](const Line& line) {
-    Rows rows = scratch_rows(worker);
+  Lines(worker, tensor, runs).for_each([&](const Line& line) {
+    Rows rows = line.scratch;
     for_each_run(runs, line.channels, [&](Run run, int at) {
       if (run.count == line.channels.size()) {
         rows = view_values(worker, run, line.positions, rows);
@@ -157,26 +211,23 @@ void export_output(const Worker& worker, int output) {
         read_values(worker, run, line.positions, rows.from(at - line.channels.begin));
       }
     });
-    move_line<false>(tensor, line, rows);
+    move_line<kExport>(tensor, line, rows);
   });
 }
 
 void import_output_gradient(const Worker& worker, int output) {
   const Images& tensor = worker.shared.arguments.outputs[output];
   const std::vector<Run>& runs = worker.plan.graph.outputs[output];
-  const Rows rows = scratch_rows(worker);
-  if (!tensor.data) std::fill_n(rows.first, kLanes * rows.pitch, Vec{});
-  for_each_line(worker, tensor, runs, [&](const Line& line) {
+  if (!tensor.data) std::fill_n(worker.scratch, kTransferVectors, Vec{});
+  Lines(worker, tensor, runs).for_each([&](const Line& line) {
     bool moved = !tensor.data;
     for_each_run(runs, line.channels, [&](Run run, int at) {
       if (!worker.node(run.value).needs_grad) return;
-      if (!moved && run.count == line.channels.size() && run.overwrite &&
-          deposits_directly(worker, run.value))
-        return move_line<true>(tensor, line,
-                               {worker.gradient(run.value, run.channel) + line.positions.begin,
-                                worker.pitch(run.value)});
-      if (!std::exchange(moved, true)) move_line<true>(tensor, line, rows);
-      deposit(worker, run, line.positions, rows.from(at - line.channels.begin));
+      const bool copies = run.overwrite && deposits_directly(worker, run.value);
+      if (!moved && copies && run.count == line.channels.size())
+        return move_line<kImport>(tensor, line, worker.gradients(run, line.positions));
+      if (!std::exchange(moved, true)) move_line<kImport>(tensor, line, line.scratch);
+      deposit(worker, run, line.positions, line.scratch.from(at - line.channels.begin));
     });
   });
 }

@@ -66,7 +66,7 @@ def schedule(call: Call, lanes: int, threads: int) -> Graph:
     macs = sum(n.channels * n.grid.height * n.grid.width * (n.macs + 8) for n in graph.nodes)
     threads = max(min(threads, graph.batch * macs // MACS_PER_THREAD), 1)
     _find_stages(graph)
-    choose_tiles(graph, lanes, threads)
+    choose_tiles(graph, lanes, threads, call.channels_last)
     apply_tiles(graph)
     graph.teams = min(ceil(graph.batch / graph.pass_images), threads)
     graph.members = threads // graph.teams

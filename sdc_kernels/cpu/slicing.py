@@ -8,27 +8,20 @@ from __future__ import annotations
 import os
 from math import ceil
 
+from .caches import cycles_per_move
 from .graph import Graph, Kind, Node, Stage
 
-ROW_TILE = int(os.environ.get("K_ROW", 6))
+ROW_TILE = 6
 """The 1x1 convs' register tile. Slices are multiples of it."""
 CHEAP_MACS = int(os.environ.get("K_CHEAP", 36))
 """Up to this many per element, recomputing a value beats fetching it from memory."""
 LARGEST_SLICE_BYTES = 64 << 20
 """Unless even the thinnest slice is larger."""
-
-L1_BYTES, L2_BYTES = 32 << 10, 1 << 20
-L3_BYTES, L3_BYTES_PER_THREAD = int(os.environ.get("K_L3", 28)) << 20, 3 << 20
 # Rough costs in cycles.
-L1_MISS, L2_MISS, L3_MISS = 0.2, 1.0, 4.0
 RESTART = 1.0
 """For a product to store and reload its sums, or to stage a vector again."""
-SLICE = int(os.environ.get("K_SLICE", 1500))
+SLICE = 1500
 """For each node to start a slice, and for threads to meet."""
-
-
-def _missed(size: float, capacity: float) -> float:
-    return min(max(size / capacity - 0.6, 0), 1)
 
 
 def choose_slices(graph: Graph, stage: Stage, lanes: int) -> None:
@@ -57,15 +50,9 @@ def choose_slices(graph: Graph, stage: Stage, lanes: int) -> None:
         projected = plane(last) * last.channels / last.groups * taps
         narrow, narrow_moves = narrow + projected, narrow_moves + projected * (3 if training else 2)
     held = 4 * lanes * (1.7 if training else 0.8)
-    l3 = max(L3_BYTES, L3_BYTES_PER_THREAD * graph.teams * graph.members)
 
     def per_move(vectors: float) -> float:
-        size = vectors * held
-        return (
-            L1_MISS * _missed(size / graph.members, L1_BYTES)
-            + L2_MISS * _missed(size / graph.members, L2_BYTES)
-            + L3_MISS * _missed(size * graph.teams, l3)
-        )
+        return cycles_per_move(vectors * held, graph.teams, graph.members)
 
     def cycles(cuts: list[int]) -> float:
         count = len(cuts) - 1

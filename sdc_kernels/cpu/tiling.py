@@ -8,20 +8,21 @@ import itertools
 import os
 from math import ceil
 
+from .caches import L1_BYTES, cycles_per_move
 from .graph import Graph, Grid, Kind, Node, NormKind, Run, Stage
-from .slicing import L1_BYTES, L2_BYTES
 
-# Rough costs in cycles per vector, for comparing one tiling with another.
-ELEMENT_CYCLES = 3.0
-HALO_CYCLES = 2.0
-RETILE_CYCLES = 12.0
-MASK_CYCLES = 0.3
-SPILL_CYCLES = 3.0
-"""Where a pass outgrows L2."""
-WEIGHT_CYCLES = 0.15
-"""For each pass to fetch a weight."""
-CHANNEL_CYCLES = 25.0
+# Rough costs in cycles, per vector unless they say otherwise.
+ELEMENT, HALO, MASK, RETILE, TRANSPOSE = 3.0, 2.0, 0.3, 12.0, 4.0
+STRETCH = 20.0
+"""For each lane to move on to another stretch of a tensor."""
+LONG_ROWS = 1.0
+"""Where a band of rows outgrows L1."""
+WEIGHT, TRAINED_WEIGHT = 0.15, 1.0
+"""For each pass to fetch a weight, and to sum its gradient over the lanes."""
+CHANNEL, TRAINED_CHANNEL = 10.0, 30.0
 """For each pass to start on a channel."""
+SHARING = 0.85
+"""Threads that share a pass speed it up by their count to this power."""
 
 
 def _natural(grid: Grid, tiles: tuple[int, int]) -> Grid:
@@ -51,68 +52,74 @@ class _Level:
     channels: int = 0
     windows: int = 0
     halo: int = 0
-    narrow: int = 0
+    whole: int = 0
+    """Channels that outlast their stage."""
+    widest_whole: int = 0
+    transposed: int = 0
 
 
 def _levels(graph: Graph) -> dict[Grid, _Level]:
     levels: dict[Grid, _Level] = collections.defaultdict(_Level)
-    for node in graph.nodes:
+    edges = {run.value for runs in graph.outputs for run in runs} | {*range(graph.inputs)}
+    whole = edges | {stage.end - 1 for stage in graph.stages}
+    for value, node in enumerate(graph.nodes):
         level = levels[node.grid]
-        level.cycles += node.channels * (node.macs / 2 + ELEMENT_CYCLES)
+        level.cycles += node.channels * (node.macs / 2 + ELEMENT)
         level.channels += node.channels
+        level.transposed += node.channels * (value in edges)
         if node.slides:
             level.windows += node.source_channels
             level.halo += node.source_channels * (node.kernel - 1)
-    whole = {run.value for runs in graph.outputs for run in runs} | {*range(graph.inputs)}
-    for value in whole | {stage.end - 1 for stage in graph.stages}:
-        level = levels[graph.nodes[value].grid]
-        level.narrow = max(level.narrow, graph.nodes[value].channels)
+        if value in whole:
+            level.whole += node.channels
+            level.widest_whole = max(level.widest_whole, node.channels)
     return levels
 
 
-def choose_tiles(graph: Graph, lanes: int, threads: int) -> None:
+def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) -> None:
     """Sets ``tiles`` and ``pass_images`` to the cheapest that the graph allows."""
     levels = _levels(graph)
-    one_pass = any(node.norm == NormKind.BATCH for node in graph.nodes)
-    weights = sum(node.channels * node.macs for node in graph.nodes)
-    channels = sum(node.channels for node in graph.nodes)
-    strided = [
+    at_once = any(node.norm == NormKind.BATCH for node in graph.nodes)
+    training = any(node.needs_grad for node in graph.nodes)
+    weight, channel = (TRAINED_WEIGHT, TRAINED_CHANNEL) if training else (WEIGHT, CHANNEL)
+    per_pass = sum(node.channels * (node.macs * weight + channel) for node in graph.nodes)
+    strided = {
         (graph.nodes[node.sources[0].value].grid, node.grid, node.stride)
         for node in graph.nodes
         if node.stride > 1 and node.op != Kind.UPSAMPLE
-    ]
+    }
     vector = 4 * lanes
 
     def cycles(tiles: tuple[int, int], images: int) -> float:
-        blocks = ceil(images / (lanes // (tiles[0] * tiles[1])))
-        total = weights * WEIGHT_CYCLES + channels * CHANNEL_CYCLES
-        for whole, level in levels.items():
-            _, _, height, width = _natural(whole, tiles)
+        blocks, passes = ceil(images / (lanes // (tiles[0] * tiles[1]))), ceil(graph.batch / images)
+        teams = min(passes, threads)
+        total = per_pass
+        for grid, level in levels.items():
+            _, _, height, width = _natural(grid, tiles)
             vectors = blocks * height * width
-            extra = MASK_CYCLES * (vectors * lanes != images * whole.height * whole.width)
-            # The input and output of a block, and a few slices between them.
-            if not one_pass and (2 * level.narrow + 24) * vectors * vector > L2_BYTES:
-                extra += SPILL_CYCLES
+            # A stage's input and output, a few slices between them, and the tensors in transit.
+            held = min(2 * level.widest_whole + 24, level.channels) + level.transposed
+            held *= vectors * vector * (1 + training)
+            each = level.cycles + (level.channels + 3 * level.whole + 3 * level.transposed) * cycles_per_move(held, teams, threads // teams)
+            each += level.channels * MASK * (vectors * lanes != images * grid.height * grid.width)
+            each += level.windows * LONG_ROWS * (8 * width * vector > L1_BYTES)
+            stretch = height * width if tiles[1] == 1 else width
+            squares = 1 if channels_last else ceil(stretch / lanes) * lanes / stretch
+            each += level.transposed * (TRANSPOSE * squares + STRETCH / stretch)
             edge = (tiles[0] > 1) * width + (tiles[1] > 1) * height + 2 * (min(tiles) > 1)
-            total += vectors * (level.cycles + level.channels * extra)
-            total += blocks * level.halo * edge * HALO_CYCLES
-            if 8 * width * vector > L1_BYTES:
-                total += vectors * level.windows * SPILL_CYCLES
-        for fine, coarse, stride in set(strided):
+            total += vectors * each + blocks * level.halo * edge * HALO
+        for fine, coarse, stride in strided:
             wanted = _enlarged(_natural(coarse, tiles), fine, stride, tiles)
             if wanted != _natural(fine, tiles):
-                total += blocks * wanted[2] * wanted[3] * levels[fine].narrow * RETILE_CYCLES
-        passes = ceil(graph.batch / images)
-        teams = min(passes, threads)
-        # Threads that share a pass lose a little to barriers.
-        return total * ceil(passes / teams) / (threads // teams) ** 0.9
+                total += blocks * wanted[2] * wanted[3] * levels[fine].widest_whole * RETILE
+        return total * ceil(passes / teams) / (threads // teams) ** SHARING
 
     choices = []
     limits = (lanes if _can_cut(graph, axis) else 1 for axis in (0, 1))
     for down, across in itertools.product(*(range(1, limit + 1) for limit in limits)):
         if per_block := lanes // (down * across):
             sizes = {min(per_block << k, graph.batch) for k in range(6)}
-            if one_pass:
+            if at_once:
                 sizes = {ceil(graph.batch / n) for n in range(1, threads + 1) if threads % n == 0}
             choices += [((down, across), size) for size in sorted(sizes)]
     graph.tiles, graph.pass_images = min(choices, key=lambda choice: cycles(*choice))
