@@ -192,15 +192,17 @@ def _built_text(build: Callable[..., Chain], description: tuple[Any, ...]) -> st
     return encode(build(*description))
 
 
-def _concrete(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple([_concrete(item) for item in value])
+def concrete(value: Any) -> Any:
+    if isinstance(value, dict):
+        return concrete(tuple(value.items()))
+    if isinstance(value, tuple | list):
+        return tuple([concrete(item) for item in value])
     return guard_scalar(value) if isinstance(value, int | float) else value
 
 
 def text_of(build: Callable[..., Chain], description: tuple[Any, ...]) -> str:
     """Builds a chain outside Dynamo, which then guards the numbers that describe it."""
-    return _built_text(build, _concrete(description))
+    return _built_text(build, concrete(description))
 
 
 def run_chain(

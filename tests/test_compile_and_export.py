@@ -60,6 +60,7 @@ def test_changes_to_a_compiled_model_are_noticed():
         lambda: None,
         lambda: model[0].norm.eval(),
         lambda: setattr(model[0].norm, "eps", 0.5),
+        lambda: setattr(model[0].conv, "stride", (2, 2)),
         lambda: setattr(model[0], "activation", nn.Tanh()),
         lambda: setattr(model[0].conv, "bias", nn.Parameter(torch.randn(3))),
         lambda: model[0].conv.register_forward_hook(lambda module, args, y: -y),

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import compiled
 from .guard import has_global_hooks, has_hooks
@@ -30,26 +30,37 @@ class _CompiledPlan:
         self.plan = plan
         for segment in plan.segments:
             segment.text = compiled.encode(segment.chain)
+        modules = {id(vars(module)): module for module in forward.module.modules()}
+        # Dynamo takes integers that it reads as a module's attributes to be constant. It may make
+        # any other number symbolic, which is slow, so those are kept apart.
+        self.constants: list[tuple[nn.Module, str]] = []
         self.entries, self.members, self.children = [], [], []
         for read, name, value in plan.guard.facts:
             space = getattr(read, "__self__", None)
             if isinstance(space, dict) and name == "_modules":
                 self.children.append((space[name], list(value.values())))
             elif isinstance(space, dict) and read == space.get and _is_setting(value):
-                self.entries.append((space, name, value))
+                items = value if type(value) is tuple else (value,)
+                whole = all(type(item) in (bool, int, str) for item in items)
+                if whole and id(space) in modules:
+                    self.constants.append((modules[id(space)], name))
+                else:
+                    self.entries.append((space, name))
             elif getattr(read, "func", None) is class_attribute and _is_setting(value):
-                self.members.append((read.args[0][0], name, value))  # type: ignore[attr-defined]
+                self.members.append((read.args[0][0], name))  # type: ignore[attr-defined]
         tensors = plan.guard.tensors
         places = zip(tensors.spaces, tensors.names, tensors(), strict=True)
-        self.entries += [(space, name, None) for space, name, tensor in places if tensor is None]
-        self.unhooked = [m for m in forward.module.modules() if not has_hooks(m)]
+        self.entries += [(space, name) for space, name, tensor in places if tensor is None]
+        self.unhooked = [module for module in modules.values() if not has_hooks(module)]
 
     def is_current(self) -> bool:
-        current = True
-        for space, name, value in self.entries:
-            current = current and space.get(name) == value
-        for cls, name, value in self.members:
-            current = current and getattr(cls, name) == value
+        """Always true while compiling. Dynamo turns what this reads into guards."""
+        others = [space.get(name) for space, name in self.entries]
+        others += [getattr(cls, name) for cls, name in self.members]
+        current = _rely_on(
+            [getattr(module, name) for module, name in self.constants],
+            [value if value is None else compiled.concrete(value) for value in others],
+        )
         for modules, children in self.children:
             current = current and len(modules) == len(children)
             for child, known in zip(modules.values(), children, strict=False):
@@ -57,6 +68,11 @@ class _CompiledPlan:
         for module in self.unhooked:
             current = current and not (module._forward_hooks or module._forward_pre_hooks)
         return current
+
+
+@torch.compiler.assume_constant_result
+def _rely_on(*values: Any) -> bool:
+    return True
 
 
 def _is_setting(value: Any) -> bool:
