@@ -1,6 +1,7 @@
 // The activations and their derivatives. The numbers are those of sdc_kernels.chain.Activation.
 #pragma once
 
+#include <cmath>
 #include <initializer_list>
 
 #include "simd.h"
@@ -52,5 +53,22 @@ SDC_INLINE Vec chain_rule(Vec x, Vec grad) {
     return strictly_between(x, splat(-3), splat(3), grad * (1.f / 6));
   return grad;
 }
+
+// These activations are cheap enough to apply inside a product's loop.
+constexpr bool clamps(Activation activation) { return activation <= kRelu6; }
+
+// An affine and one of those. A NaN bound is no bound, so one clamp serves all three.
+struct Clamp {
+  Vec scale{}, shift{}, low, high;
+
+  SDC_INLINE explicit Clamp(Activation activation)
+      : low(splat(activation == kLinear ? NAN : 0)), high(splat(activation == kRelu6 ? 6 : NAN)) {}
+  SDC_INLINE void take(const float* scales, const float* shifts, int64_t channel) {
+    scale = splat(scales[channel]), shift = splat(shifts[channel]);
+  }
+  SDC_INLINE Vec operator()(Vec raw) const {
+    return at_most(at_least(raw * scale + shift, low), high);
+  }
+};
 
 }  // namespace sdc

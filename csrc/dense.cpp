@@ -1,8 +1,12 @@
 // Convs whose outputs each read several channels: grouped 1x1 convs, stems and dense kxk convs.
+#include <span>
+
 #include "products.h"
 
 namespace sdc {
 namespace {
+
+constexpr size_t kDistantPlaneBytes = 32 << 10;
 
 // Calls body(panel, part, patch) over this worker's share of the panels' rows or columns, as `size`
 // counts them.
@@ -34,6 +38,17 @@ int list_taps(const Worker& worker, const Phase& phase, Rows windows, int count,
   return depth;
 }
 
+// The activation that a product can apply to all of these runs itself, or kActivations if none.
+Activation pending_activation(const Worker& worker, std::span<const Run> runs) {
+  const Activation activation = worker.plan.nodes[runs[0].value].activation;
+  bool plain = true;
+  for (const Run& run : runs) {
+    if (worker.plan.nodes[run.value].activation != activation) return kActivations;
+    plain &= worker.plan.nodes[run.value].plain;
+  }
+  return !plain && clamps(activation) ? activation : kActivations;
+}
+
 }  // namespace
 
 void dense_forward(const Worker& worker, int index) {
@@ -49,10 +64,29 @@ void dense_forward(const Worker& worker, int index) {
     Product product{
         worker.planes(outputs, positions), outputs.count,        worker.pointers, channels,
         plan.weight_rows.data(),           panel.columns.data(), nullptr,         positions.size()};
-    if (node.is_pointwise()) {
+    const int64_t entries = worker.plan.scratch_entries;
+    float* const scales = worker.coefficients;
+    const Pending pending{scales,
+                          scales + entries,
+                          pending_activation(worker, panel.runs),
+                          {worker.scratch, kPendingPixels},
+                          worker.pointers + entries};
+    const bool activates = node.is_pointwise() && pending.activation != kActivations;
+    if (activates) {
+      for_each_run(panel.runs, {0, channels}, [&](Run run, int at) {
+        const Rows planes = worker.planes(run, positions);
+        for (int i = 0; i < run.count; ++i) worker.pointers[at + i] = planes[i];
+        if (&patch != &patches[0]) return;
+        const Affine& affine = worker.shared.affines[run.value];
+        std::copy_n(affine.scale + run.channel, run.count, scales + at);
+        std::copy_n(affine.shift + run.channel, run.count, scales + entries + at);
+        for (int k = at; k < at + run.count; ++k) worker.pointers[entries + k] = pending.values[k];
+      });
+    } else if (node.is_pointwise()) {
       for_each_run(panel.runs, {0, channels}, [&](Run run, int at) {
         const Rows values = view_values(worker, run, positions, windows.from(at));
         for (int i = 0; i < run.count; ++i) worker.pointers[at + i] = values[i];
+        product.distant = values.pitch * sizeof(Vec) > kDistantPlaneBytes;
       });
     } else {
       blank_windows(*patch.window, windows, channels);
@@ -64,7 +98,7 @@ void dense_forward(const Worker& worker, int index) {
       product.weight_columns = worker.offsets;
     }
     multiply(product, worker.shared.tensor(node.weight) + outputs.channel * plan.weight_row,
-             !panel.first_for_rows);
+             !panel.first_for_rows, activates ? &pending : nullptr);
     if (panel.last_for_rows) add_moments(worker, outputs, positions, strip, &patch == &patches[0]);
   };
   const auto rows = [](const Panel& panel) { return panel.rows.size(); };
@@ -101,7 +135,13 @@ void dense_backward(const Worker& worker, int index) {
       const bool in_place = passes_on && (direct || run.overwrite);
       const Rows written = in_place ? worker.gradients(run, positions) : value_grads;
       Rows read = values;
-      if (weight_grads && pointwise) read = view_values(worker, run, positions, values);
+      const Affine& affine = worker.shared.affines[run.value];
+      const Pending pending{affine.scale + run.channel, affine.shift + run.channel,
+                            pending_activation(worker, {&run, 1}), values, nullptr};
+      const bool activates = pointwise && pending.activation != kActivations;
+      if (weight_grads && pointwise)
+        read =
+            activates ? worker.planes(run, positions) : view_values(worker, run, positions, values);
       if (weight_grads && !pointwise) read_values(worker, run, positions, values);
       for (const Phase& phase : patch.window->phases) {
         if (!pointwise && std::exchange(listed, &phase) != &phase)
@@ -115,7 +155,8 @@ void dense_backward(const Worker& worker, int index) {
                         pointwise ? plan.weight_rows.data() : worker.offsets,
                         pointwise ? nullptr : &phase,
                         int(phase.pixels.size())};
-        if (weight_grads) correlate(product, weight_grads + first_weight);
+        if (weight_grads)
+          correlate(product, weight_grads + first_weight, activates ? &pending : nullptr);
         product.rows = written;
         if (passes_on)
           multiply(product, worker.shared.tensor(node.weight) + first_weight,

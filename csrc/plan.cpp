@@ -17,12 +17,12 @@ const int kFewestStripPositions = knob("K_SP", 16);
 
 bool can_stream(const Graph& graph, const Node& node) {
   const Grid& source = graph.source_grid(node);
-  const auto clamps = [&](const Run& run) { return graph.nodes[run.value].activation <= kRelu6; };
+  const auto clamped = [&](const Run& run) { return clamps(graph.nodes[run.value].activation); };
   return (node.op == Op::kDepthwise || node.op == Op::kAverage) && node.kernel == 3 &&
          node.stride <= 2 && node.pad_top == 1 && node.pad_left == 1 &&
          node.grid.tile_height == ceil_div(source.tile_height, node.stride) &&
          node.grid.tile_width == ceil_div(source.tile_width, node.stride) &&
-         std::all_of(node.sources.begin(), node.sources.end(), clamps);
+         std::all_of(node.sources.begin(), node.sources.end(), clamped);
 }
 
 }  // namespace
@@ -63,7 +63,7 @@ Plan::Plan(Graph description) : graph(std::move(description)), nodes(graph.nodes
       plan_work(index);
     }
     plan.finished = plan.streams && !differentiable && !node.is_plain() &&
-                    node.norm != Norm::kBatch && node.activation <= kRelu6;
+                    node.norm != Norm::kBatch && clamps(node.activation);
     plan.plain = plan.finished || node.is_plain();
     plan.activation = plan.finished ? kLinear : node.activation;
   }
@@ -152,8 +152,9 @@ void Plan::plan_work(int index) {
     if (!used) continue;
     const int64_t windows = dense ? depth : 2 * depthwise_chunk(*used);
     const int64_t patches = 2 * (dense ? kDenseChunk : depthwise_chunk(*used));
-    scratch_vectors = std::max(
-        scratch_vectors, windows * (used->most_cells | 1) + patches * (used->most_pixels | 1));
+    scratch_vectors =
+        std::max(scratch_vectors, windows * std::max(used->most_cells | 1, kPendingPixels) +
+                                      patches * (used->most_pixels | 1));
   }
   scratch_entries = std::max(scratch_entries, int64_t{depth} * taps);
 }
@@ -230,6 +231,11 @@ void Plan::plan_gradients() {
                      (node.norm != Norm::kNone || !plan.last_live->all);
     }
     visit(node.sources);
+    for (const Run& run : node.sources) {
+      const bool all = run.count == graph.nodes[run.value].channels;
+      nodes[run.value].completer =
+          plan.streams && all && node.channels == node.source_channels() ? index : -1;
+    }
   }
 }
 

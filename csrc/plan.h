@@ -50,13 +50,19 @@ struct NodePlan {
   bool needs_raw = false;   // The value's own gradient depends on its planes.
   bool recomputed = false;  // Backward computes the planes again.
   bool summed = false;      // Backward needs the two sums over the gradient.
-  bool cleared = false;     // No reader overwrites the whole gradient, so it starts at zero.
-  bool settled = false;     // The norm's backward is applied in place, once for all slices.
+  // The reader whose backward comes last, if it can take the whole gradient through the activation.
+  // The others then only add to it.
+  int completer = -1;
+  bool cleared = false;  // No reader overwrites the whole gradient, so it starts at zero.
+  bool settled = false;  // The norm's backward is applied in place, once for all slices.
 };
 
 // Depthwise ops and the backward of dense ones go this many channels at a time, at most.
 constexpr int kDenseChunk = 6, kPlanewiseChunk = 16;
 int depthwise_chunk(const Sweep& sweep);
+
+// Pixels that a product activates at a time.
+constexpr int kPendingPixels = 8;
 
 // How much moves between a tensor and planes at a time.
 constexpr int kTransferVectors = 256;
@@ -72,7 +78,7 @@ class Plan {
   Neighbours neighbours;
   int channels = 0, statistics = 0, widest = 0;
   int64_t trained_weights = 0;
-  int64_t saved_vectors = 0, forward_vectors = 0, backward_vectors = 0;  // For one pass.
+  int64_t saved_vectors = 0, forward_vectors = 0, backward_vectors = 0;      // For one pass.
   int64_t scratch_vectors = 2 * kTransferVectors, scratch_entries = kLanes;  // Per thread.
 
  private:

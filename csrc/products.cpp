@@ -1,14 +1,18 @@
 #include "products.h"
 
+#include <array>
+
 namespace sdc {
 namespace {
 
-constexpr int kTallest = kRegisters == 32 ? 8 : 6;
+// Rows in a register tile: as a rule, and where there are too few pixels to fill it.
+constexpr int kTall = 6, kTallest = kRegisters == 32 ? 8 : 6;
 
 // The most columns whose accumulators fit in registers beside one row of operands.
-constexpr int columns_for(int rows) {
+constexpr int columns_for(int rows, bool activating) {
+  const int spare = activating && kRegisters == 32 ? 4 : 1;
   for (int columns : {8, 4, 3})
-    if (rows * columns + (rows > 1 ? columns : 0) + 1 <= kRegisters) return columns;
+    if (rows * columns + (rows > 1 ? columns : 0) + spare <= kRegisters) return columns;
   return 2;
 }
 
@@ -19,24 +23,32 @@ SDC_INLINE void in_tiles(int first, int count, Tile tile) {
   if constexpr (Size > 1) in_tiles<(Size > 4 ? 4 : Size - 1)>(first, count, tile);
 }
 
-// Calls body(first row, row count as a constant, indexed as a constant) over even tiles of rows.
+// A product walks too many rows at once for the hardware to prefetch them.
+template <int Column>
+SDC_INLINE void prefetch_ahead(const Vec* vector) {
+  if (Column * sizeof(Vec) % 64 == 0)
+    __builtin_prefetch(reinterpret_cast<const char*>(vector) + 768);
+}
+
+// How a product finds its operands.
+enum Access { kFlat, kIndexed, kActivating, kFetching };
+
+Access access_of(const Product& product) { return product.phase ? kIndexed : kFlat; }
+
+// Calls body(rows) over even tiles.
 template <class Body>
-SDC_INLINE void in_row_tiles(const Product& product, int tallest, Body body) {
-  for (int first = 0, tiles = (product.row_count + tallest - 1) / tallest; tiles > 0; --tiles) {
-    const int left = product.row_count - first,
-              rows = left >= tiles * tallest ? tallest : (left + tiles - 1) / tiles;
-    dispatch<kTallest>(rows - 1, [&](auto less) SDC_INLINE_LAMBDA {
-      dispatch<2>(product.phase != nullptr, [&](auto indexed) SDC_INLINE_LAMBDA {
-        body(first, std::integral_constant<int, less + 1>{}, indexed);
-      });
-    });
+SDC_INLINE void in_row_tiles(int count, int tallest, Body body) {
+  for (int first = 0, tiles = int(ceil_div(count, tallest)); tiles > 0; --tiles) {
+    const int left = count - first;
+    const int rows = left >= tiles * tallest ? tallest : int(ceil_div(left, tiles));
+    body(Range{first, first + rows});
     first += rows;
   }
 }
 
-template <int M, bool Indexed>
-__attribute__((noinline)) void multiply_rows(const Product& product, int first_row,
-                                             const float* weights, bool accumulate) {
+template <int M, int How>
+void multiply_rows(const Product& product, int first_row, const float* weights, bool accumulate,
+                   const Pending* pending, int64_t offset) {
   const Rows rows = product.rows.from(first_row);
   const Vec* const* inputs = product.inputs;
   const int *columns = product.weight_columns, depth = product.depth;
@@ -44,75 +56,141 @@ __attribute__((noinline)) void multiply_rows(const Product& product, int first_r
   unroll<M>([&](auto m) SDC_INLINE_LAMBDA {
     row_weights[m] = weights + product.weight_rows[first_row + m];
   });
-  in_tiles<columns_for(M)>(0, product.pixels, [&](int first, auto size) SDC_INLINE_LAMBDA {
-    constexpr int N = size;
-    int64_t cells[N];
-    Vec sums[M * N];
-    const auto output = [&](int i) SDC_INLINE_LAMBDA -> Vec& {
-      return rows[i / N][Indexed ? product.phase->pixels[first + i % N] : int64_t{first} + i % N];
-    };
-    unroll<N>([&](auto n) SDC_INLINE_LAMBDA {
-      cells[n] = Indexed ? product.phase->cells[first + n] : int64_t{first} + n;
-    });
-    unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { sums[i] = Vec{}; });
-    for (int k = 0; k < depth; ++k) {
-      const Vec* input = inputs[k];
-      const int64_t column = columns[k];
-      Vec x[N];
-      unroll<N>([&](auto n) SDC_INLINE_LAMBDA { x[n] = input[cells[n]]; });
-      unroll<M>([&](auto m) SDC_INLINE_LAMBDA {
-        const Vec weight = splat(row_weights[m][column]);
-        unroll<N>([&](auto n) SDC_INLINE_LAMBDA { sums[m * N + n] += weight * x[n]; });
+  Clamp clamp(How == kActivating ? pending->activation : kLinear);
+  in_tiles<columns_for(M, How == kActivating)>(
+      0, product.pixels, [&](int64_t first, auto size) SDC_INLINE_LAMBDA {
+        constexpr int N = size;
+        int64_t cells[N];
+        Vec sums[M * N];
+        const auto output = [&](int i) SDC_INLINE_LAMBDA -> Vec& {
+          return rows[i / N]
+                     [How == kIndexed ? product.phase->pixels[first + i % N] : first + i % N];
+        };
+        unroll<N>([&](auto n) SDC_INLINE_LAMBDA {
+          cells[n] = How == kIndexed ? product.phase->cells[first + n] : offset + first + n;
+        });
+        unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { sums[i] = Vec{}; });
+        const float *scales = nullptr, *shifts = nullptr;
+        Vec* kept = nullptr;
+        if (How == kActivating)
+          scales = pending->scales, shifts = pending->shifts, kept = pending->values.first + first;
+        for (int64_t k = 0; k < depth; ++k) {
+          const Vec* input = inputs[k];
+          const int64_t column = columns[k];
+          Vec x[N];
+          unroll<N>([&](auto n) SDC_INLINE_LAMBDA {
+            x[n] = input[cells[n]];
+            if (How == kActivating || How == kFetching) prefetch_ahead<n>(input + cells[n]);
+          });
+          if constexpr (How == kActivating) {
+            clamp.take(scales, shifts, k);
+            unroll<N>([&](auto n)
+                          SDC_INLINE_LAMBDA { kept[k * kPendingPixels + n] = x[n] = clamp(x[n]); });
+          }
+          unroll<M>([&](auto m) SDC_INLINE_LAMBDA {
+            const Vec weight = splat(row_weights[m][column]);
+            unroll<N>([&](auto n) SDC_INLINE_LAMBDA { sums[m * N + n] += weight * x[n]; });
+          });
+        }
+        if (accumulate) unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { sums[i] += output(i); });
+        unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA {
+          output(i) = sums[i];
+          if (How != kIndexed && N > 2) prefetch_ahead<i % N>(&output(i));
+        });
       });
-    }
-    if (accumulate) unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { sums[i] += output(i); });
-    unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { output(i) = sums[i]; });
-  });
 }
 
-template <int M, bool Indexed>
-__attribute__((noinline)) void correlate_rows(const Product& product, int first_row,
-                                              float* weight_grads) {
+// Over some of the inputs.
+template <int M, int How>
+void correlate_rows(const Product& product, int first_row, Range depth, float* weight_grads,
+                    const Pending* pending) {
   const Rows rows = product.rows.from(first_row);
   const int *cells = nullptr, *pixels = nullptr, count = product.pixels;
-  if (Indexed) cells = product.phase->cells.data(), pixels = product.phase->pixels.data();
-  in_tiles<M == 1 ? 9 : columns_for(M)>(
-      0, product.depth, [&](int first, auto size) SDC_INLINE_LAMBDA {
+  if (How == kIndexed) cells = product.phase->cells.data(), pixels = product.phase->pixels.data();
+  Clamp clamp(How == kActivating ? pending->activation : kLinear);
+  const Rows kept = How == kActivating ? pending->values.from(first_row) : rows;
+  in_tiles<M == 1 ? 9 : columns_for(M, How == kActivating)>(
+      depth.begin, depth.end, [&](int first, auto size) SDC_INLINE_LAMBDA {
         constexpr int N = size;
         const Vec* inputs[N];
         Vec sums[M * N];
         unroll<N>([&](auto n) SDC_INLINE_LAMBDA { inputs[n] = product.inputs[first + n]; });
         unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { sums[i] = Vec{}; });
+        const float *scales = nullptr, *shifts = nullptr;
+        if (How == kActivating)
+          scales = pending->scales + first_row, shifts = pending->shifts + first_row;
         for (int64_t j = 0; j < count; ++j) {
-          const int64_t cell = Indexed ? cells[j] : j, pixel = Indexed ? pixels[j] : j;
+          const int64_t cell = How == kIndexed ? cells[j] : j,
+                        pixel = How == kIndexed ? pixels[j] : j;
           Vec x[N];
           unroll<N>([&](auto n) SDC_INLINE_LAMBDA { x[n] = inputs[n][cell]; });
           unroll<M>([&](auto m) SDC_INLINE_LAMBDA {
-            const Vec y = rows[m][pixel];
+            Vec y = rows[m][pixel];
+            if (How == kActivating) prefetch_ahead<0>(rows[m] + pixel);
+            if constexpr (How == kActivating)
+              clamp.take(scales, shifts, m), kept[m][j] = y = clamp(y);
             unroll<N>([&](auto n) SDC_INLINE_LAMBDA { sums[m * N + n] += y * x[n]; });
           });
         }
         float totals[M * N];
         sum_each<M * N>(sums, totals);
-        for (int m = 0; m < M; ++m) {
-          float* row = weight_grads + product.weight_rows[first_row + m];
-          for (int n = 0; n < N; ++n) row[product.weight_columns[first + n]] += totals[m * N + n];
-        }
+        const int *weight_rows = product.weight_rows + first_row,
+                  *columns = product.weight_columns + first;
+        unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA {
+          weight_grads[int64_t{weight_rows[i / N]} + columns[i % N]] += totals[i];
+        });
       });
 }
 
+// The kernels by access, then by row count.
+template <int Height, class Pick, int... I>
+constexpr auto table_of(Pick pick, std::integer_sequence<int, I...>) {
+  return std::array{pick.template operator()<I % Height + 1, I / Height>()...};
+}
+constexpr auto kMultiply =
+    table_of<kTallest>([]<int M, int How>() { return multiply_rows<M, How>; },
+                       std::make_integer_sequence<int, (kFetching + 1) * kTallest>{});
+constexpr auto kCorrelate =
+    table_of<kTall>([]<int M, int How>() { return correlate_rows<M, How>; },
+                    std::make_integer_sequence<int, (kActivating + 1) * kTall>{});
+auto multiplier(Access how, Range rows) { return kMultiply[how * kTallest + rows.size() - 1]; }
+auto correlator(Access how, Range rows) { return kCorrelate[how * kTall + rows.size() - 1]; }
+
 }  // namespace
 
-void multiply(const Product& product, const float* weights, bool accumulate) {
-  in_row_tiles(product, product.pixels < 4 ? kTallest : 6,
-               [&](int first, auto rows, auto indexed) SDC_INLINE_LAMBDA {
-                 multiply_rows<rows, indexed>(product, first, weights, accumulate);
-               });
+void multiply(const Product& product, const float* weights, bool accumulate,
+              const Pending* of_inputs) {
+  const int tallest = product.pixels < 4 ? kTallest : kTall;
+  if (!of_inputs) {
+    return in_row_tiles(product.row_count, tallest, [&](Range rows) {
+      const bool fetches = product.distant && rows.begin == 0;
+      multiplier(fetches ? kFetching : access_of(product), rows)(product, rows.begin, weights,
+                                                                 accumulate, nullptr, 0);
+    });
+  }
+  // A few pixels at a time, so that the values stay in L1 for the other rows.
+  Product raw = product, activated = product;
+  activated.inputs = of_inputs->value_pointers;
+  for (int first = 0; first < product.pixels; first += kPendingPixels) {
+    raw.pixels = activated.pixels = std::min(kPendingPixels, product.pixels - first);
+    raw.rows.first = activated.rows.first = product.rows.first + first;
+    in_row_tiles(product.row_count, tallest, [&](Range rows) {
+      const bool leads = rows.begin == 0;
+      multiplier(leads ? kActivating : kFlat, rows)(leads ? raw : activated, rows.begin, weights,
+                                                    accumulate, of_inputs, leads ? first : 0);
+    });
+  }
 }
 
-void correlate(const Product& product, float* weight_grads) {
-  in_row_tiles(product, 6, [&](int first, auto rows, auto indexed) SDC_INLINE_LAMBDA {
-    if constexpr (rows <= 6) correlate_rows<rows, indexed>(product, first, weight_grads);
+void correlate(const Product& product, float* weight_grads, const Pending* of_rows) {
+  Product activated = product;
+  if (of_rows) activated.rows = of_rows->values;
+  in_row_tiles(product.row_count, kTall, [&](Range rows) {
+    const int leading = of_rows ? std::min(product.depth, columns_for(rows.size(), true)) : 0;
+    if (leading)
+      correlator(kActivating, rows)(product, rows.begin, {0, leading}, weight_grads, of_rows);
+    correlator(access_of(product), rows)(activated, rows.begin, {leading, product.depth},
+                                         weight_grads, nullptr);
   });
 }
 

@@ -16,12 +16,23 @@ struct Product {
   const int *weight_rows, *weight_columns;
   const Phase* phase;  // Null if cell j is j and pixel j is j.
   int pixels;
+  bool distant = false;  // The inputs are whole planes, too large for the inner caches.
+};
+
+// The affines and the clamp that turn raw planes into values. A product that is given these applies
+// them as it first loads each plane, so that cache misses overlap with arithmetic.
+struct Pending {
+  const float *scales, *shifts;
+  Activation activation;
+  Rows values;                       // Scratch for the later loads.
+  const Vec* const* value_pointers;  // To each of those rows.
 };
 
 // rows = weights x inputs, or += .
-void multiply(const Product& product, const float* weights, bool accumulate);
+void multiply(const Product& product, const float* weights, bool accumulate,
+              const Pending* of_inputs = nullptr);
 
 // weight_grads += rows x inputs, summed over pixels and lanes.
-void correlate(const Product& product, float* weight_grads);
+void correlate(const Product& product, float* weight_grads, const Pending* of_rows = nullptr);
 
 }  // namespace sdc

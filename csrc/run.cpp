@@ -247,13 +247,14 @@ class Crew {
 struct Layout {
   int64_t size = 0;
   int64_t coefficients, zeros, ones, moments, sums, weight_grads;
-  int64_t arenas, arena_size, threads, thread_size, pointers, offsets;
+  int64_t arenas, arena_size, threads, thread_size, pointers, offsets, floats;
 
   Layout(const Plan& plan, bool backward) {
     const Graph& graph = plan.graph;
     const int64_t count = graph.threads();
     take(plan.scratch_vectors * sizeof(Vec));
-    pointers = take(plan.scratch_entries * sizeof(Vec*));
+    pointers = take(2 * plan.scratch_entries * sizeof(Vec*));
+    floats = take(2 * plan.scratch_entries * sizeof(float));
     offsets = take(plan.scratch_entries * sizeof(int));
     thread_size = std::exchange(size, 0);
     arena_size = ceil_div((backward ? plan.backward_vectors : plan.forward_vectors) * sizeof(Vec),
@@ -303,12 +304,12 @@ void run(const Plan& plan, const Arguments& arguments, bool backward) {
   workers.reserve(threads);
   for (int thread = 0; thread < threads; ++thread) {
     const int64_t own = layout.threads + thread * layout.thread_size;
-    workers.push_back({shared, plan, thread / members, thread % members,
-                       static_cast<Vec*>(at(layout.arenas + thread / members * layout.arena_size)),
-                       static_cast<Vec*>(at(own)),
-                       static_cast<const Vec**>(at(own + layout.pointers)),
-                       static_cast<int*>(at(own + layout.offsets)),
-                       shared.sums + (backward ? int64_t{thread} * plan.channels : 0)});
+    workers.push_back(
+        {shared, plan, thread / members, thread % members,
+         static_cast<Vec*>(at(layout.arenas + thread / members * layout.arena_size)),
+         static_cast<Vec*>(at(own)), static_cast<const Vec**>(at(own + layout.pointers)),
+         static_cast<int*>(at(own + layout.offsets)), static_cast<float*>(at(own + layout.floats)),
+         shared.sums + (backward ? int64_t{thread} * plan.channels : 0)});
   }
   // One thread stays clear of OpenMP, whose pool does not survive a fork.
   if (threads == 1) return Crew(workers, nullptr).run();

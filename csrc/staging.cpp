@@ -161,12 +161,11 @@ void deposit(const Worker& worker, Run run, Range positions, Rows from) {
   const Affine affine = worker.shared.affines[run.value];
   const Rows grads{worker.gradient(run.value, run.channel) + positions.begin, plan.pitch};
   // Where nothing depends on the raw results, they may not be there, and any numbers will do.
-  const Rows planes = plan.needs_raw
-                          ? Rows{worker.plane(run.value, run.channel) + positions.begin, plan.pitch}
-                          : from;
+  const Rows planes = plan.needs_raw && plan.completer < 0 ? worker.planes(run, positions) : from;
   const LiveLanes& lanes = worker.live(run.value);
   const uint16_t* live = lanes.all ? nullptr : &lanes.lanes[positions.begin];
-  dispatch<kActivations>(node.activation, [&](auto kind) SDC_INLINE_LAMBDA {
+  const bool direct = deposits_directly(worker, run.value);
+  dispatch<kActivations>(direct ? kLinear : node.activation, [&](auto kind) SDC_INLINE_LAMBDA {
     with_mask(live, Vec{}, [&](auto mask) SDC_INLINE_LAMBDA {
       dispatch<2>(run.overwrite, [&](auto overwrite) SDC_INLINE_LAMBDA {
         for (int i = 0, c = run.channel; i < run.count; ++i, ++c) {
@@ -180,7 +179,7 @@ void deposit(const Worker& worker, Run run, Range positions, Rows from) {
             plain[set] += g, weighted[set] += g * (z - center);
             grad[p] = overwrite ? g : grad[p] + g;
           });
-          if (!plan.summed) continue;
+          if (direct || !plan.summed) continue;
           const Vec both = totals(plain, weighted);
           GradientSums& sums = worker.sums[plan.first_channel + c];
           sums.plain += both[0], sums.weighted += both[1];

@@ -28,7 +28,8 @@ void deposit(const Worker& worker, Run run, Range positions, Rows from);
 
 // Whether `deposit` would only copy or add.
 inline bool deposits_directly(const Worker& worker, int value) {
-  return worker.node(value).activation == kLinear && !worker.plan.nodes[value].summed;
+  const NodePlan& plan = worker.plan.nodes[value];
+  return plan.completer >= 0 || (plan.activation == kLinear && !plan.summed);
 }
 
 // Counts freshly computed raw results into the batch statistics, if their node takes them.

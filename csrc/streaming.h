@@ -3,8 +3,6 @@
 // file has what forward and backward share.
 #pragma once
 
-#include <cmath>
-
 #include "staging.h"
 
 namespace sdc::streaming {
@@ -18,23 +16,6 @@ SDC_INLINE Vec masked(const uint16_t* live, int64_t position, Vec x) {
   if constexpr (Masked) return keep(live[position], x);
   return x;
 }
-
-// An affine and an activation. A NaN bound is no bound, so one clamp serves three activations.
-struct Clamp {
-  Vec scale, shift, low, high;
-
-  SDC_INLINE explicit Clamp(Activation activation)
-      : scale{},
-        shift{},
-        low(splat(activation == kLinear ? NAN : 0)),
-        high(splat(activation == kRelu6 ? 6 : NAN)) {}
-  SDC_INLINE void take(const Affine& affine, int channel) {
-    scale = splat(affine.scale[channel]), shift = splat(affine.shift[channel]);
-  }
-  SDC_INLINE Vec operator()(Vec raw) const {
-    return at_most(at_least(raw * scale + shift, low), high);
-  }
-};
 
 // Consecutive rows of a plane. The first and the last may lie in a neighbouring tile, or nowhere.
 template <int Count, bool ReachesUp>

@@ -15,7 +15,7 @@ struct Channel {
 };
 
 // What becomes of the source's gradient.
-enum Mode { kDrop, kOverwrite, kAdd };
+enum Mode { kDrop, kOverwrite, kAdd, kComplete };
 
 constexpr int kPlainSum = 9, kWeightedSum = 10, kTotals = 11;  // After the nine weight gradients.
 
@@ -66,11 +66,12 @@ __attribute__((noinline)) void unfilter(const Strip& strip, Range piece, const C
           }
         });
         if constexpr (Kind != kDrop) {
+          if (Kind == kComplete) g += source_grad[p];
           // A clamped value sits on its bound.
           g = masked<Masked>(channel.source_live, p,
                              strictly_between(value, source.low, source.high, g));
           sums[kPlainSum] += g, sums[kWeightedSum] += g * (source_raw[p] - channel.center);
-          source_grad[p] = Kind == kOverwrite ? g : source_grad[p] + g;
+          source_grad[p] = Kind == kAdd ? source_grad[p] + g : g;
         }
       });
       prefetch<1>(next_grad), prefetch<1>(next_raw), prefetch<kPixels>(next_source);
@@ -88,7 +89,7 @@ template <int Stride, bool Masked>
 void backward(const Worker& worker, int index, const Strip& strip) {
   static constexpr decltype(&unfilter<Stride, Masked, 0>) kernels[] = {
       unfilter<Stride, Masked, kDrop>, unfilter<Stride, Masked, kOverwrite>,
-      unfilter<Stride, Masked, kAdd>};
+      unfilter<Stride, Masked, kAdd>, unfilter<Stride, Masked, kComplete>};
   const Affine own = worker.shared.affines[index];
   const bool batch = strip.node.norm == Norm::kBatch;
   float* const weight_grads = worker.weight_grad(index);
@@ -100,11 +101,12 @@ void backward(const Worker& worker, int index, const Strip& strip) {
     const Rows source_grads = passes_on ? worker.gradients(run) : Rows{worker.scratch, 0};
     // Planes on which nothing depends may not be there; any numbers will then do.
     const Rows sources = from.needs_raw || weight_grads ? worker.planes(run) : source_grads;
+    const bool completes = from.completer < 0 || from.completer == index;
     Channel channel{Clamp(from.activation)};
     channel.source_live = worker.live(run.value).lanes.data(),
     channel.live = worker.live(index).lanes.data();
     for (int i = 0, c = at * strip.multiplier; i < run.count; ++i) {
-      channel.source.take(affine, run.channel + i),
+      channel.source.take(affine.scale, affine.shift, run.channel + i),
           channel.center = splat(affine.center[run.channel + i]);
       channel.source_raw = sources[i], channel.source_grad = source_grads[i];
       GradientSums& sums = worker.sums[from.first_channel + run.channel + i];
@@ -116,12 +118,13 @@ void backward(const Worker& worker, int index, const Strip& strip) {
         channel.raw = batch ? worker.plane(index, c) : channel.grad;
         const auto kernel = kernels[!passes_on                ? kDrop
                                     : run.overwrite && j == 0 ? kOverwrite
+                                    : from.completer == index ? kComplete
                                                               : kAdd];
         strip.for_each_piece([&](Range piece) {
           float totals[kTotals];
           kernel(strip, piece, channel, totals);
           for (int t = 0; weight_grads && t < 9; ++t) weight_grads[c * 9 + t] += totals[t];
-          sums.plain += totals[kPlainSum], sums.weighted += totals[kWeightedSum];
+          if (completes) sums.plain += totals[kPlainSum], sums.weighted += totals[kWeightedSum];
         });
       }
     }

@@ -140,10 +140,10 @@ __attribute__((noinline)) void forward(const Worker& worker, int index, const St
                                   Clamp(strip.node.activation), worker.live(run.value).lanes.data(),
                                   live.lanes.data()};
     for (int i = 0, c = at * multiplier; i < run.count; ++i) {
-      channel.raw = sources[i], channel.source.take(affine, run.channel + i);
+      channel.raw = sources[i], channel.source.take(affine.scale, affine.shift, run.channel + i);
       for (const int end = c + multiplier; c < end; ++c) {
         channel.results = planes[c - first], channel.weights = strip.weights(c);
-        if constexpr (Kind == kFinish) channel.finish.take(own, c);
+        if constexpr (Kind == kFinish) channel.finish.take(own.scale, own.shift, c);
         if constexpr (Kind == kMeasure) {
           moments[c] = {};
           strip.for_each_piece([&](Range piece) SDC_INLINE_LAMBDA {

@@ -35,7 +35,8 @@ enum Direction { kImport, kExport };
 // Moves a square: in the tensor, count(lane) elements from each lane's start; in planes, `size`
 // vectors that are `step` apart.
 template <Direction Way, class Element, class Count>
-SDC_INLINE void move_square(Element* data, const Line& line, Count count, Vec* vectors, int64_t step, int size, bool uncached) {
+SDC_INLINE void move_square(Element* data, const Line& line, Count count, Vec* vectors,
+                            int64_t step, int size, bool uncached) {
   Vec square[kLanes];
   unroll<kLanes>([&](auto i) SDC_INLINE_LAMBDA {
     if (!uncached) __builtin_prefetch(data + line.starts[i] + line.ahead);
@@ -71,23 +72,27 @@ void move_line(const Images& tensor, const Line& line, Rows rows) {
   };
   if (tensor.channel_stride == 1) {
     for (int p = 0; p < pixels; ++p) {
-      const auto count = [&](int lane) SDC_INLINE_LAMBDA { return p < line.lengths[lane] ? channels : 0; };
+      const auto count = [&](int lane)
+                             SDC_INLINE_LAMBDA { return p < line.lengths[lane] ? channels : 0; };
       if (channels == kLanes && p < line.shortest) {
         move_full(p * tensor.column_stride, rows[0] + p, rows.pitch);
       } else {
-        move_square<Way>(data + p * tensor.column_stride, line, count, rows[0] + p, rows.pitch, channels, false);
+        move_square<Way>(data + p * tensor.column_stride, line, count, rows[0] + p, rows.pitch,
+                         channels, false);
       }
     }
     return;
   }
   for (int channel = 0; channel < channels; ++channel) {
     for (int p = 0; p < pixels; p += kLanes) {
-      const auto count = [&](int lane) SDC_INLINE_LAMBDA { return std::min(kLanes, line.lengths[lane] - p); };
+      const auto count = [&](int lane)
+                             SDC_INLINE_LAMBDA { return std::min(kLanes, line.lengths[lane] - p); };
       const int64_t offset = channel * tensor.channel_stride + p;
       if (p + kLanes <= line.shortest) {
         move_full(offset, rows[channel] + p, 1);
       } else {
-        move_square<Way>(data + offset, line, count, rows[channel] + p, 1, std::min(kLanes, pixels - p), false);
+        move_square<Way>(data + offset, line, count, rows[channel] + p, 1,
+                         std::min(kLanes, pixels - p), false);
       }
     }
   }
@@ -102,10 +107,15 @@ void move_line(const Images& tensor, const Line& line, Rows rows) {
 class Lines {
  public:
   Lines(const Worker& worker, const Images& tensor, const std::vector<Run>& runs)
-      : worker_(worker), tensor_(tensor), lanes_(worker.plan.graph.lanes), grid_(worker.node(runs[0].value).grid),
-        channels_(count_channels(runs)), channels_last_(tensor.channel_stride == 1) {
+      : worker_(worker),
+        tensor_(tensor),
+        lanes_(worker.plan.graph.lanes),
+        grid_(worker.node(runs[0].value).grid),
+        channels_(count_channels(runs)),
+        channels_last_(tensor.channel_stride == 1) {
     // Where rows follow each other in memory, a whole tile is one stretch.
-    joined_ = lanes_.tiles_x == 1 && grid_.tile_width == grid_.width && tensor.row_stride == grid_.width * tensor.column_stride;
+    joined_ = lanes_.tiles_x == 1 && grid_.tile_width == grid_.width &&
+              tensor.row_stride == grid_.width * tensor.column_stride;
     stretch_ = joined_ ? grid_.pixels() : grid_.tile_width;
     length_ = std::min(stretch_, kTransferVectors / (channels_last_ ? kLanes : 1));
     depth_ = channels_last_ ? kLanes : kTransferVectors / length_;
@@ -127,7 +137,8 @@ class Lines {
     for (Corner next = corner(index); index < end; ++index) {
       const Corner here = std::exchange(next, corner(index + 1));
       line.ahead = next.offset - here.offset;
-      const int64_t misalignment = lay_out(line, here) | step | reinterpret_cast<uintptr_t>(tensor_.data) / 4;
+      const int64_t misalignment =
+          lay_out(line, here) | step | reinterpret_cast<uintptr_t>(tensor_.data) / 4;
       line.uncached = kFillsCacheLines && large && misalignment % kLanes == 0;
       body(line);
     }
@@ -145,16 +156,19 @@ class Lines {
     const int64_t per_block = int64_t{groups_} * per_group_, rest = index % per_block;
     const int group = int(channels_last_ ? rest % groups_ : rest / per_group_);
     const int piece = int(channels_last_ ? rest / groups_ : rest % per_group_);
-    Corner at{int(index / per_block), group * depth_, piece / pieces_, piece % pieces_ * length_, 0};
-    at.offset = (worker_.images.begin + at.block * lanes_.images()) * tensor_.image_stride + at.channel * tensor_.channel_stride +
-                at.row * tensor_.row_stride + at.first * tensor_.column_stride;
+    Corner at{int(index / per_block), group * depth_, piece / pieces_, piece % pieces_ * length_,
+              0};
+    at.offset = (worker_.images.begin + at.block * lanes_.images()) * tensor_.image_stride +
+                at.channel * tensor_.channel_stride + at.row * tensor_.row_stride +
+                at.first * tensor_.column_stride;
     return at;
   }
 
   // Returns the bits of all the lanes' starts.
   int64_t lay_out(Line& line, const Corner& at) const {
     line.channels = {at.channel, std::min(at.channel + depth_, channels_)};
-    line.positions = Range{at.first, std::min(at.first + length_, stretch_)} + (at.block * grid_.pixels() + at.row * stretch_);
+    line.positions = Range{at.first, std::min(at.first + length_, stretch_)} +
+                     (at.block * grid_.pixels() + at.row * stretch_);
     const int images = worker_.images.size() - at.block * lanes_.images();
     int64_t bits = 0;
     int lane = 0;
@@ -164,7 +178,8 @@ class Lines {
           const int64_t rows = grid_.height - y - at.row;
           const int64_t real = joined_ ? rows * grid_.width : rows > 0 ? grid_.width - x : 0;
           line.lengths[lane] = int(std::clamp<int64_t>(real - at.first, 0, line.positions.size()));
-          bits |= line.starts[lane] = at.offset + image * tensor_.image_stride + y * tensor_.row_stride + x * tensor_.column_stride;
+          bits |= line.starts[lane] = at.offset + image * tensor_.image_stride +
+                                      y * tensor_.row_stride + x * tensor_.column_stride;
         }
       }
     }
@@ -195,7 +210,8 @@ void import_input(const Worker& worker, int input) {
 void export_input_gradient(const Worker& worker, int input) {
   const Images& tensor = worker.shared.arguments.input_grads[input];
   Lines(worker, tensor, worker.plan.input_runs[input]).for_each([&](const Line& line) {
-    move_line<kExport>(tensor, line, worker.gradients({input, line.channels.begin}, line.positions));
+    move_line<kExport>(tensor, line,
+                       worker.gradients({input, line.channels.begin}, line.positions));
   });
 }
 

@@ -54,8 +54,11 @@ struct alignas(64) Worker {
   const Plan& plan;
   int team, member;
   Vec *arena, *scratch;
-  const Vec** pointers;  // Scratch tables, of plan.scratch_entries each.
+  // Scratch tables: two of pointers, one of offsets and two of floats, each plan.scratch_entries
+  // long.
+  const Vec** pointers;
   int* offsets;
+  float* coefficients;
   GradientSums* sums;
 
   // Where the team is.

@@ -5,7 +5,6 @@ Thin slices stay in cache, but each one goes over the stage's narrow input and o
 
 from __future__ import annotations
 
-import os
 from math import ceil
 
 from .caches import cycles_per_move
@@ -13,7 +12,7 @@ from .graph import Graph, Kind, Node, Stage
 
 ROW_TILE = 6
 """The 1x1 convs' register tile. Slices are multiples of it."""
-CHEAP_MACS = int(os.environ.get("K_CHEAP", 36))
+CHEAP_MACS = 50
 """Up to this many per element, recomputing a value beats fetching it from memory."""
 LARGEST_SLICE_BYTES = 64 << 20
 """Unless even the thinnest slice is larger."""
