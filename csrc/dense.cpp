@@ -97,6 +97,8 @@ void dense_forward(const Worker& worker, int index) {
                                 [&](int i) { return panel.columns[i]; });
       product.weight_columns = worker.offsets;
     }
+    // Statistics read the results straight back.
+    product.uncached = node.uncached && (node.norm != Norm::kBatch || worker.shared.backward);
     multiply(product, worker.shared.tensor(node.weight) + outputs.channel * plan.weight_row,
              !panel.first_for_rows, activates ? &pending : nullptr);
     if (panel.last_for_rows) add_moments(worker, outputs, positions, strip, &patch == &patches[0]);
@@ -132,7 +134,8 @@ void dense_backward(const Worker& worker, int index) {
       const bool passes_on = worker.node(run.value).needs_grad,
                  direct = deposits_directly(worker, run.value);
       // Stores that miss the cache cost least inside the product, so it writes in place if it may.
-      const bool in_place = passes_on && (direct || run.overwrite);
+      const bool in_place =
+          passes_on && (direct || (run.overwrite && !worker.node(run.value).uncached));
       const Rows written = in_place ? worker.gradients(run, positions) : value_grads;
       Rows read = values;
       const Affine& affine = worker.shared.affines[run.value];

@@ -83,12 +83,13 @@ struct Node {
   int channels = 0;
   Grid grid;
   std::vector<Run> sources;
+  std::vector<int> columns;
   int kernel = 1, stride = 1, pad_top = 0, pad_left = 0, groups = 1;
   Norm norm = Norm::kNone;
   float eps = 0;
   Activation activation = kLinear;
   int weight = -1, bias = -1, scale = -1, shift = -1, mean = -1, variance = -1;
-  bool needs_grad = false, keep = false;
+  bool needs_grad = false, keep = false, uncached = false;
 
   int source_channels() const { return count_channels(sources); }
   bool is_depthwise() const { return op >= Op::kDepthwise && op <= Op::kUpsample; }

@@ -32,7 +32,7 @@ Node read_node(py::handle object) {
           .channels = number("channels"),
           .grid = {grid[0], grid[1], grid[2], grid[3]},
           .sources = read_runs(object.attr("sources")),
-          .kernel = number("kernel"),
+          .columns = field<std::vector<int>>(object, "columns"), .kernel = number("kernel"),
           .stride = number("stride"),
           .pad_top = number("pad_top"),
           .pad_left = number("pad_left"),
@@ -47,7 +47,8 @@ Node read_node(py::handle object) {
           .mean = number("mean"),
           .variance = number("variance"),
           .needs_grad = field<bool>(object, "needs_grad"),
-          .keep = field<bool>(object, "keep")};
+          .keep = field<bool>(object, "keep"),
+          .uncached = kFillsCacheLines && field<bool>(object, "uncached")};
 }
 
 std::unique_ptr<Plan> make_plan(const py::object& schedule) {

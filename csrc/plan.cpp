@@ -1,19 +1,14 @@
 #include "plan.h"
 
-#include <cstdlib>
 
 namespace sdc {
-int knob(const char* name, int value) {
-  const char* e = getenv(name);
-  return e ? atoi(e) : value;
-}
 
 namespace {
 
 // A patch and its window should stay in L1, and a dense conv's inputs for a patch in L2.
-const int kDepthwisePixels = knob("K_DW", 8192) / sizeof(Vec), kSumPixels = 4096 / sizeof(Vec);
-const int kDenseVectors = knob("K_DV", 32768) / sizeof(Vec), kFewestDensePixels = knob("K_DP", 48);
-const int kFewestStripPositions = knob("K_SP", 16);
+constexpr int kDepthwisePixels = 8192 / sizeof(Vec), kSumPixels = 4096 / sizeof(Vec);
+constexpr int kDenseVectors = 32768 / sizeof(Vec), kFewestDensePixels = 48;
+constexpr int kFewestStripPositions = 16;
 
 bool can_stream(const Graph& graph, const Node& node) {
   const Grid& source = graph.source_grid(node);
@@ -169,15 +164,6 @@ void Plan::plan_panels(int index) {
   for (int row = 0; row < outputs; ++row)
     nodes[index].weight_rows.push_back(row * nodes[index].weight_row);
   for (int group = 0; group < node.groups; ++group) {
-    // Each of the group's inputs as a run of one, with its column.
-    std::vector<std::pair<Run, int>> channels;
-    for_each_run(node.sources, Range{group, group + 1} * inputs, [&](Run run, int at) {
-      for (int i = 0; i < run.count; ++i)
-        channels.emplace_back(run.part({i, i + 1}), (at + i) % inputs * node.kernel * node.kernel);
-    });
-    std::sort(channels.begin(), channels.end(), [](const auto& a, const auto& b) {
-      return std::pair(a.first.value, a.first.channel) < std::pair(b.first.value, b.first.channel);
-    });
     Panel* previous = nullptr;
     for (int slice = 0; slice < stage.slices(); ++slice) {
       const auto covered = [&](int value) {
@@ -187,17 +173,12 @@ void Plan::plan_panels(int index) {
                   !projection || !previous,          true, projection || !previous};
       if (!projection) panel.rows = panel.rows & covered(index);
       if (panel.rows.size() <= 0) continue;
-      for (const auto& [run, column] : channels) {
-        if (projection && (covered(run.value) & Range{run.channel, run.channel + 1}).size() <= 0)
-          continue;
-        Run* last = panel.runs.empty() ? nullptr : &panel.runs.back();
-        if (last && last->value == run.value && last->channel + last->count == run.channel) {
-          ++last->count;
-        } else {
-          panel.runs.push_back(run);
-        }
-        panel.columns.push_back(column);
-      }
+      for_each_run(node.sources, Range{group, group + 1} * inputs, [&](Run run, int at) {
+        Range part{0, run.count};
+        if (projection) part = part & (covered(run.value) + -run.channel);
+        if (part.size() > 0) panel.runs.push_back(run.part(part));
+        for (int i = part.begin; i < part.end; ++i) panel.columns.push_back(node.columns[at + i] * node.kernel * node.kernel);
+      });
       if (panel.runs.empty()) continue;
       if (previous && projection) previous->last_for_rows = false;
       previous = &panels[slice].emplace_back(std::move(panel));

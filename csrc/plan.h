@@ -12,7 +12,7 @@ namespace sdc {
 // The part of one group of a dense conv that one slice covers.
 struct Panel {
   Range rows;                // Output channels.
-  std::vector<Run> runs;     // Input channels, in the order of memory.
+  std::vector<Run> runs;     // Input channels.
   std::vector<int> columns;  // For each of those, where its taps start in a row of the weight.
   bool first_for_rows, last_for_rows, first_for_runs;
 };

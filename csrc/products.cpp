@@ -57,47 +57,48 @@ void multiply_rows(const Product& product, int first_row, const float* weights, 
     row_weights[m] = weights + product.weight_rows[first_row + m];
   });
   Clamp clamp(How == kActivating ? pending->activation : kLinear);
-  in_tiles<columns_for(M, How == kActivating)>(
-      0, product.pixels, [&](int64_t first, auto size) SDC_INLINE_LAMBDA {
-        constexpr int N = size;
-        int64_t cells[N];
-        Vec sums[M * N];
-        const auto output = [&](int i) SDC_INLINE_LAMBDA -> Vec& {
-          return rows[i / N]
-                     [How == kIndexed ? product.phase->pixels[first + i % N] : first + i % N];
-        };
-        unroll<N>([&](auto n) SDC_INLINE_LAMBDA {
-          cells[n] = How == kIndexed ? product.phase->cells[first + n] : offset + first + n;
-        });
-        unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { sums[i] = Vec{}; });
-        const float *scales = nullptr, *shifts = nullptr;
-        Vec* kept = nullptr;
-        if (How == kActivating)
-          scales = pending->scales, shifts = pending->shifts, kept = pending->values.first + first;
-        for (int64_t k = 0; k < depth; ++k) {
-          const Vec* input = inputs[k];
-          const int64_t column = columns[k];
-          Vec x[N];
-          unroll<N>([&](auto n) SDC_INLINE_LAMBDA {
-            x[n] = input[cells[n]];
-            if (How == kActivating || How == kFetching) prefetch_ahead<n>(input + cells[n]);
-          });
-          if constexpr (How == kActivating) {
-            clamp.take(scales, shifts, k);
-            unroll<N>([&](auto n)
-                          SDC_INLINE_LAMBDA { kept[k * kPendingPixels + n] = x[n] = clamp(x[n]); });
-          }
-          unroll<M>([&](auto m) SDC_INLINE_LAMBDA {
-            const Vec weight = splat(row_weights[m][column]);
-            unroll<N>([&](auto n) SDC_INLINE_LAMBDA { sums[m * N + n] += weight * x[n]; });
-          });
-        }
-        if (accumulate) unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { sums[i] += output(i); });
-        unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA {
-          output(i) = sums[i];
-          if (How != kIndexed && N > 2) prefetch_ahead<i % N>(&output(i));
-        });
+  in_tiles<columns_for(
+      M, How == kActivating)>(0, product.pixels, [&](int64_t first, auto size) SDC_INLINE_LAMBDA {
+    constexpr int N = size;
+    int64_t cells[N];
+    Vec sums[M * N];
+    const auto output = [&](int i) SDC_INLINE_LAMBDA -> Vec& {
+      return rows[i / N][How == kIndexed ? product.phase->pixels[first + i % N] : first + i % N];
+    };
+    unroll<N>([&](auto n) SDC_INLINE_LAMBDA {
+      cells[n] = How == kIndexed ? product.phase->cells[first + n] : offset + first + n;
+    });
+    unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { sums[i] = Vec{}; });
+    const float *scales = nullptr, *shifts = nullptr;
+    Vec* kept = nullptr;
+    if (How == kActivating)
+      scales = pending->scales, shifts = pending->shifts, kept = pending->values.first + first;
+    for (int64_t k = 0; k < depth; ++k) {
+      const Vec* input = inputs[k];
+      const int64_t column = columns[k];
+      Vec x[N];
+      unroll<N>([&](auto n) SDC_INLINE_LAMBDA {
+        x[n] = input[cells[n]];
+        if (How == kActivating || How == kFetching) prefetch_ahead<n>(input + cells[n]);
       });
+      if constexpr (How == kActivating) {
+        clamp.take(scales, shifts, k);
+        unroll<N>([&](auto n)
+                      SDC_INLINE_LAMBDA { kept[k * kPendingPixels + n] = x[n] = clamp(x[n]); });
+      }
+      unroll<M>([&](auto m) SDC_INLINE_LAMBDA {
+        const Vec weight = splat(row_weights[m][column]);
+        unroll<N>([&](auto n) SDC_INLINE_LAMBDA { sums[m * N + n] += weight * x[n]; });
+      });
+    }
+    if (accumulate) unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { sums[i] += output(i); });
+    if (kFillsCacheLines && product.uncached)
+      return unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { store_uncached(&output(i), sums[i]); });
+    unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA {
+      output(i) = sums[i];
+      if (How != kIndexed && N > 2) prefetch_ahead<i % N>(&output(i));
+    });
+  });
 }
 
 // Over some of the inputs.

@@ -16,7 +16,8 @@ struct Product {
   const int *weight_rows, *weight_columns;
   const Phase* phase;  // Null if cell j is j and pixel j is j.
   int pixels;
-  bool distant = false;  // The inputs are whole planes, too large for the inner caches.
+  bool uncached = false;  // The rows are written past the caches.
+  bool distant = false;   // The inputs are whole planes, too large for the inner caches.
 };
 
 // The affines and the clamp that turn raw planes into values. A product that is given these applies

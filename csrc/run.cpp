@@ -27,6 +27,7 @@ namespace {
 class alignas(kAlignment) Barrier {
  public:
   void wait(int threads) {
+    finish_uncached_stores();
     const unsigned round = round_.load(std::memory_order_relaxed);
     if (arrived_.fetch_add(1, std::memory_order_acq_rel) + 1 == threads) {
       arrived_.store(0, std::memory_order_relaxed);
@@ -106,6 +107,7 @@ class Crew {
     }
     workers_ = all;
     if (shared_.backward) meet(), everyone(finish_gradients);
+    finish_uncached_stores();
   }
 
  private:

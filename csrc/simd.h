@@ -145,6 +145,10 @@ SDC_INLINE void store_uncached(Vec* to, Vec x) {
   *to = x;
 #endif
 }
+SDC_INLINE void store(Vec* to, Vec x, bool uncached) {
+  if (kFillsCacheLines && uncached) return store_uncached(to, x);
+  *to = x;
+}
 SDC_INLINE void finish_uncached_stores() {
 #if defined(__AVX512F__)
   _mm_sfence();

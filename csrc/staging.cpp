@@ -164,7 +164,7 @@ void deposit(const Worker& worker, Run run, Range positions, Rows from) {
   const Rows planes = plan.needs_raw && plan.completer < 0 ? worker.planes(run, positions) : from;
   const LiveLanes& lanes = worker.live(run.value);
   const uint16_t* live = lanes.all ? nullptr : &lanes.lanes[positions.begin];
-  const bool direct = deposits_directly(worker, run.value);
+  const bool direct = deposits_directly(worker, run.value), uncached = node.uncached;
   dispatch<kActivations>(direct ? kLinear : node.activation, [&](auto kind) SDC_INLINE_LAMBDA {
     with_mask(live, Vec{}, [&](auto mask) SDC_INLINE_LAMBDA {
       dispatch<2>(run.overwrite, [&](auto overwrite) SDC_INLINE_LAMBDA {
@@ -177,7 +177,7 @@ void deposit(const Worker& worker, Run run, Range positions, Rows from) {
             const Vec z = raw[p];
             const Vec g = mask(p, chain_rule<decltype(kind)::value>(z * scale + shift, given[p]));
             plain[set] += g, weighted[set] += g * (z - center);
-            grad[p] = overwrite ? g : grad[p] + g;
+            store(grad + p, overwrite ? g : grad[p] + g, overwrite && uncached);
           });
           if (direct || !plan.summed) continue;
           const Vec both = totals(plain, weighted);

@@ -15,7 +15,7 @@ struct Channel {
 };
 
 // What becomes of the source's gradient.
-enum Mode { kDrop, kOverwrite, kAdd, kComplete };
+enum Mode { kDrop, kOverwrite, kOverwriteUncached, kAdd, kComplete };
 
 constexpr int kPlainSum = 9, kWeightedSum = 10, kTotals = 11;  // After the nine weight gradients.
 
@@ -71,11 +71,11 @@ __attribute__((noinline)) void unfilter(const Strip& strip, Range piece, const C
           g = masked<Masked>(channel.source_live, p,
                              strictly_between(value, source.low, source.high, g));
           sums[kPlainSum] += g, sums[kWeightedSum] += g * (source_raw[p] - channel.center);
-          source_grad[p] = Kind == kAdd ? source_grad[p] + g : g;
+          store(source_grad + p, Kind == kAdd ? source_grad[p] + g : g, Kind == kOverwriteUncached);
         }
       });
       prefetch<1>(next_grad), prefetch<1>(next_raw), prefetch<kPixels>(next_source);
-      if (Kind != kDrop) prefetch<kPixels>(next_source_grad);
+      if (Kind != kDrop && Kind != kOverwriteUncached) prefetch<kPixels>(next_source_grad);
     };
     if (kBefore) slide(out_width - 1, &strip.neighbours.left);
     slide(0, nullptr);
@@ -88,8 +88,12 @@ __attribute__((noinline)) void unfilter(const Strip& strip, Range piece, const C
 template <int Stride, bool Masked>
 void backward(const Worker& worker, int index, const Strip& strip) {
   static constexpr decltype(&unfilter<Stride, Masked, 0>) kernels[] = {
-      unfilter<Stride, Masked, kDrop>, unfilter<Stride, Masked, kOverwrite>,
-      unfilter<Stride, Masked, kAdd>, unfilter<Stride, Masked, kComplete>};
+      unfilter<Stride, Masked, kDrop>,
+      unfilter<Stride, Masked, kOverwrite>,
+      unfilter < Stride,
+      Masked,
+      kFillsCacheLines ? kOverwriteUncached : kOverwrite >
+      , unfilter<Stride, Masked, kAdd>, unfilter<Stride, Masked, kComplete>};
   const Affine own = worker.shared.affines[index];
   const bool batch = strip.node.norm == Norm::kBatch;
   float* const weight_grads = worker.weight_grad(index);
@@ -102,6 +106,9 @@ void backward(const Worker& worker, int index, const Strip& strip) {
     // Planes on which nothing depends may not be there; any numbers will then do.
     const Rows sources = from.needs_raw || weight_grads ? worker.planes(run) : source_grads;
     const bool completes = from.completer < 0 || from.completer == index;
+    const bool uncached = worker.node(run.value).uncached && strip.multiplier == 1;
+    const Mode overwriting = uncached ? kOverwriteUncached : kOverwrite;
+    const Mode adding = from.completer == index ? kComplete : kAdd;
     Channel channel{Clamp(from.activation)};
     channel.source_live = worker.live(run.value).lanes.data(),
     channel.live = worker.live(index).lanes.data();
@@ -117,9 +124,8 @@ void backward(const Worker& worker, int index, const Strip& strip) {
         channel.grad = worker.gradient(index, c),
         channel.raw = batch ? worker.plane(index, c) : channel.grad;
         const auto kernel = kernels[!passes_on                ? kDrop
-                                    : run.overwrite && j == 0 ? kOverwrite
-                                    : from.completer == index ? kComplete
-                                                              : kAdd];
+                                    : run.overwrite && j == 0 ? overwriting
+                                                              : adding];
         strip.for_each_piece([&](Range piece) {
           float totals[kTotals];
           kernel(strip, piece, channel, totals);

@@ -14,6 +14,7 @@ template <bool Masked, int Kind>
 struct Channel {
   Clamp source, finish;
   const uint16_t *source_live, *live;
+  bool uncached;
   const Vec* raw = nullptr;
   Vec* results = nullptr;
   const float* weights = nullptr;
@@ -27,7 +28,8 @@ struct Channel {
     Vec sum{}, squares{};
     unroll<Count>([&](auto i) SDC_INLINE_LAMBDA {
       const int64_t p = first + i * step;
-      results[p] = Kind == kFinish ? finish(values[i]) : values[i];
+      store(results + p, Kind == kFinish ? finish(values[i]) : values[i],
+            Kind != kFinish && uncached);
       if constexpr (Kind == kMeasure) {
         const Vec distance = masked<Masked>(live, p, values[i] - pivot);
         sum = i ? sum + distance : distance;
@@ -52,7 +54,8 @@ struct InBands {
       const int row = block * strip.coarse.tile_height + y;
       const auto ahead = strip.lookahead(row, R, Stride);
       const Vec* next_in = channel.raw + band.starts[1] + width + ahead.first;
-      const Vec* next_out = channel.results + row * out_width + ahead.second;
+      const Vec* next_out =
+          channel.uncached ? next_in : channel.results + row * out_width + ahead.second;
       // partial[k] holds the outputs for which the current column is the kernel's column k.
       Vec partial[3][R] = {};
       const auto add_column = [&](int64_t x, const LaneShift* side,
@@ -138,7 +141,7 @@ __attribute__((noinline)) void forward(const Worker& worker, int index, const St
     const Rows sources = worker.planes(run);
     Channel<Masked, Kind> channel{Clamp(worker.plan.nodes[run.value].activation),
                                   Clamp(strip.node.activation), worker.live(run.value).lanes.data(),
-                                  live.lanes.data()};
+                                  live.lanes.data(), strip.node.uncached};
     for (int i = 0, c = at * multiplier; i < run.count; ++i) {
       channel.raw = sources[i], channel.source.take(affine.scale, affine.shift, run.channel + i);
       for (const int end = c + multiplier; c < end; ++c) {

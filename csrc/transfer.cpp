@@ -142,7 +142,6 @@ class Lines {
       line.uncached = kFillsCacheLines && large && misalignment % kLanes == 0;
       body(line);
     }
-    finish_uncached_stores();
   }
 
  private:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..call import Call
-from ..chain import Conv, Gate, Gather, Mean, Pool, Sum, Upsample
-from ..shapes import channel_origins, padding_of
+from ..chain import Chain, Conv, Gate, Gather, Link, Mean, Pool, Sum, Upsample
+from ..shapes import Shape, channel_origins, padding_of
 
 
 class Kind(enum.IntEnum):
@@ -55,6 +56,8 @@ class Node:
     grid: Grid
     sources: list[Run] = field(default_factory=list)
     """The channels that it reads, operand after operand, with every Gather undone."""
+    columns: list[int] = field(default_factory=list)
+    """For each source channel of a dense conv, its index in a row of the weight."""
     kernel: int = 1
     stride: int = 1
     pad_top: int = 0
@@ -73,6 +76,8 @@ class Node:
     needs_grad: bool = False
     keep: bool = True
     """Save the value if backward needs it, rather than compute it again."""
+    uncached: bool = False
+    """Write the value and its gradient past the caches, which could not hold them."""
 
     @property
     def source_channels(self) -> int:
@@ -126,63 +131,83 @@ class Graph:
 
 def _as_runs(channels: Iterable[tuple[int, int]]) -> list[Run]:
     runs: list[list[int]] = []
-    for value, channel in channels:
-        if runs and runs[-1][0] == value and runs[-1][1] + runs[-1][2] == channel:
+    for node, channel in channels:
+        if runs and runs[-1][0] == node and runs[-1][1] + runs[-1][2] == channel:
             runs[-1][2] += 1
         else:
-            runs.append([value, channel, 1])
+            runs.append([node, channel, 1])
     return [Run(*run) for run in runs]
+
+
+class _Wiring(NamedTuple):
+    node_of: dict[int, int]
+    sources: dict[int, tuple[list[Run], list[int]]]
+    """By value: the runs that its link reads, and a dense conv's columns."""
+    outputs: list[list[Run]]
+
+
+@functools.lru_cache(maxsize=256)
+def _wiring(inputs: int, links: tuple[Link, ...], outputs: tuple[int, ...], widths: tuple[int, ...]) -> _Wiring:
+    """Goes channel by channel, so it is worked out once for all batch and image sizes."""
+    origins = channel_origins(Chain(inputs, links, outputs), [Shape(1, w, 1, 1) for w in widths])
+    stored = {v: link for v, link in enumerate(links, inputs) if not isinstance(link.op, Gather)}
+    node_of = {value: node for node, value in enumerate([*range(inputs), *stored])}
+
+    def channels_of(values: Iterable[int]) -> list[tuple[int, int]]:
+        channels = [(node_of[v], channel) for value in values for v, channel in origins[value]]
+        if len(set(channels)) < len(channels):
+            raise NotImplementedError("one op reads a channel twice")
+        return channels
+
+    sources = {}
+    for value, link in stored.items():
+        channels, columns = channels_of(link.sources), []
+        if isinstance(link.op, Conv) and link.op.groups < len(channels):
+            # The order within a group is only a matter of weights, so it can be that of memory.
+            size = len(channels) // link.op.groups
+            ranked = sorted((i // size, channel, i % size) for i, channel in enumerate(channels))
+            channels, columns = [entry[1] for entry in ranked], [entry[2] for entry in ranked]
+        sources[value] = _as_runs(channels), columns
+    return _Wiring(node_of, sources, [_as_runs(channels_of([value])) for value in outputs])
+
+
+_KINDS = {Sum: Kind.SUM, Mean: Kind.MEAN, Gate: Kind.GATE, Upsample: Kind.UPSAMPLE}
+
+
+def _describe_link(node: Node, link: Link, source: Shape) -> None:
+    op = link.op
+    if isinstance(op, Conv):
+        node.op, node.groups = Kind.DENSE if node.columns else Kind.DEPTHWISE, op.groups
+    elif isinstance(op, Pool):
+        node.op = Kind.AVERAGE if op.kind == "avg" else Kind.MAX
+    else:
+        node.op = _KINDS[type(op)]
+    if isinstance(op, Conv | Pool):
+        node.kernel, node.stride = op.kernel, op.stride
+        node.pad_top, node.pad_left = (padding_of(op, size)[0] for size in source[2:])
+    elif isinstance(op, Upsample):
+        node.kernel = node.stride = op.factor
+    if link.norm:
+        node.norm, node.eps = NormKind.BATCH if link.norm.batch else NormKind.FIXED, link.norm.eps
+    node.activation = link.activation
 
 
 def lower(call: Call) -> Graph:
     """One node for each input and each link but the Gathers, with whole images as tiles."""
     chain, shapes = call.chain, call.shapes
-    origins = channel_origins(chain, shapes)
-    nodes: list[Node] = []
-    node_of: dict[int, int] = {}
-
-    def add(value: int, op: Kind, sources: list[Run]) -> Node:
+    wiring = _wiring(chain.inputs, chain.links, chain.outputs, tuple(s.channels for s in shapes))
+    nodes = []
+    for value in wiring.node_of:
         _, channels, height, width = shapes[value]
-        node_of[value] = len(nodes)
-        nodes.append(Node(op, channels, Grid(height, width, height, width), sources))
-        nodes[-1].needs_grad = call.value_needs_grad[value]
-        return nodes[-1]
-
-    def runs_of(values: Iterable[int]) -> list[Run]:
-        channels = [origin for value in values for origin in origins[value]]
-        if len(set(channels)) < len(channels):
-            raise NotImplementedError("one op reads a channel twice")
-        return [run._replace(value=node_of[run.value]) for run in _as_runs(channels)]
-
-    for value in range(chain.inputs):
-        add(value, Kind.INPUT, [])
-    for value, link in enumerate(chain.links, chain.inputs):
-        op, source = link.op, shapes[link.sources[0]]
-        if isinstance(op, Gather):
-            continue
-        if isinstance(op, Conv):
-            kind = Kind.DEPTHWISE if op.groups == source.channels else Kind.DENSE
-        elif isinstance(op, Pool):
-            kind = Kind.AVERAGE if op.kind == "avg" else Kind.MAX
-        else:
-            kind = {Sum: Kind.SUM, Mean: Kind.MEAN, Gate: Kind.GATE, Upsample: Kind.UPSAMPLE}[
-                type(op)
-            ]
-        node = add(value, kind, runs_of(link.sources))
-        if isinstance(op, Conv | Pool):
-            node.kernel, node.stride = op.kernel, op.stride
-            node.pad_top, node.pad_left = (padding_of(op, size)[0] for size in source[2:])
-            node.groups = op.groups if isinstance(op, Conv) else 1
-        elif isinstance(op, Upsample):
-            node.kernel = node.stride = op.factor
-        if link.norm:
-            node.norm = NormKind.BATCH if link.norm.batch else NormKind.FIXED
-            node.eps = link.norm.eps
-        node.activation = link.activation
+        nodes.append(node := Node(Kind.INPUT, channels, Grid(height, width, height, width)))
+        node.needs_grad = call.value_needs_grad[value]
+        if value >= chain.inputs:
+            link = chain.links[value - chain.inputs]
+            node.sources, node.columns = wiring.sources[value]
+            _describe_link(node, link, shapes[link.sources[0]])
     needs_grad = list(call.needs_grad[chain.inputs :])
     for index, slot in enumerate(chain.slots):
         if needs_grad[index] and slot.role in ("mean", "variance"):
             raise NotImplementedError("a norm's running statistics need a gradient")
-        setattr(nodes[node_of[chain.inputs + slot.link]], slot.role, index)
-    outputs = [runs_of([value]) for value in chain.outputs]
-    return Graph(shapes[0].batch, chain.inputs, nodes, outputs, needs_grad)
+        setattr(nodes[wiring.node_of[chain.inputs + slot.link]], slot.role, index)
+    return Graph(shapes[0].batch, chain.inputs, nodes, wiring.outputs, needs_grad)

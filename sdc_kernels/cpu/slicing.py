@@ -14,8 +14,10 @@ ROW_TILE = 6
 """The 1x1 convs' register tile. Slices are multiples of it."""
 CHEAP_MACS = 50
 """Up to this many per element, recomputing a value beats fetching it from memory."""
-LARGEST_SLICE_BYTES = 64 << 20
+LARGEST_SLICE_BYTES = 48 << 20
 """Unless even the thinnest slice is larger."""
+UNCACHED_BYTES = 24 << 20
+"""Larger slices are written past the caches."""
 # Rough costs in cycles.
 RESTART = 1.0
 """For a product to store and reload its sums, or to stage a vector again."""
@@ -66,9 +68,13 @@ def choose_slices(graph: Graph, stage: Stage, lanes: int) -> None:
     span = width // groups
     steps = ceil(span / step)
     choices = [[*range(0, width, span * k), width] for k in range(groups, 1, -1)]
-    for count in sorted({ceil(steps / size) for size in range(1, steps + 1)}):
+    sizes = {round(1.25**power) for power in range(60)}
+    for count in sorted({ceil(steps / size) for size in sizes}):
         edges = [steps * i // count * step for i in range(count)]
         choices.append([group * span + edge for group in range(groups) for edge in edges] + [width])
     largest = LARGEST_SLICE_BYTES / (wide * 4 * lanes * graph.teams)
     allowed = [cuts for cuts in choices if width / (len(cuts) - 1) <= largest]
     stage.cuts = min(allowed or choices[-1:], key=cycles)
+    held_bytes = wide * width / (len(stage.cuts) - 1) * 4 * lanes * graph.teams
+    for node in sliced:
+        node.uncached = held_bytes > UNCACHED_BYTES

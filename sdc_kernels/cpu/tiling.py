@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
-import os
 from math import ceil
 
 from .caches import L1_BYTES, cycles_per_move
@@ -117,15 +116,13 @@ def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) ->
     choices = []
     limits = (lanes if _can_cut(graph, axis) else 1 for axis in (0, 1))
     for down, across in itertools.product(*(range(1, limit + 1) for limit in limits)):
-        if per_block := lanes // (down * across):
+        per_block = lanes // (down * across)
+        if 4 * per_block * down * across >= 3 * lanes or down * across == 1:
             sizes = {min(per_block << k, graph.batch) for k in range(6)}
             if at_once:
                 sizes = {ceil(graph.batch / n) for n in range(1, threads + 1) if threads % n == 0}
             choices += [((down, across), size) for size in sorted(sizes)]
     graph.tiles, graph.pass_images = min(choices, key=lambda choice: cycles(*choice))
-    if forced := os.environ.get("K_TILES"):
-        a, b, n = map(int, forced.split(","))
-        graph.tiles, graph.pass_images = (a, b), n or graph.batch
 
 
 def apply_tiles(graph: Graph) -> None:
