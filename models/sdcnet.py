@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -85,6 +86,19 @@ class SdcUNetConfig(NetworkConfig):
         return SdcUNet(self)
 
 
+class PadToMultiple(nn.Module):
+    def __init__(self, multiple: int) -> None:
+        super().__init__()
+        self.multiple = multiple
+
+    def forward(self, x: Tensor) -> Tensor:
+        right, bottom = -x.size(3) % self.multiple, -x.size(2) % self.multiple
+        # Padding by nothing would still copy the images.
+        if torch.compiler.is_exporting() or right or bottom:
+            return F.pad(x, (0, right, 0, bottom))
+        return x
+
+
 class SdcUNet(nn.Module):
     """Scores each class at each pixel. Every level's input is added back on the way up."""
 
@@ -100,11 +114,11 @@ class SdcUNet(nn.Module):
         )
         self.upsample = nn.Upsample(scale_factor=2)
         self.classifier = nn.Conv2d(config.in_channels, config.num_classes, 1)
-        self.stride = 2 ** len(levels)
+        self.pad = PadToMultiple(2 ** len(levels))
 
     def forward(self, x: Tensor) -> Tensor:
         height, width = x.size(2), x.size(3)
-        x = F.pad(x, (0, -width % self.stride, 0, -height % self.stride))
+        x = self.pad(x)
         skips = []
         for block in self.down:
             skips.append(x)
