@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, Self
 
 import torch
 import torch.fx
@@ -48,20 +48,21 @@ def _permute_channels(x: Tensor, index: Tensor, shuffle_groups: int | None) -> T
         x = x.unflatten(axis, (shuffle_groups, x.size(axis) // shuffle_groups))
         x = x.transpose(axis, axis + 1).flatten(axis, axis + 1)
     else:
-        x = x.gather(axis, index.view(-1, *[1] * (3 - axis)).expand_as(x))
+        x = x.gather(axis, index.to(x.device).view(-1, *[1] * (3 - axis)).expand_as(x))
     return x.movedim(axis, 1)
 
 
 class Reorder(nn.Module):
-    """``x[:, order]`` for a permutation. With ``saved``, the state dict carries the permutation."""
+    """``x[:, order]`` for a permutation. With ``saved``, the state dict carries the permutation.
 
-    index: Tensor
+    The index is no buffer, since weight averaging rounds those down and ``to_empty`` wipes them.
+    """
 
     def __init__(self, order: Iterable[int], saved: bool = True) -> None:
         super().__init__()
         self.saved = saved
         self._set_order(order)
-        self.register_buffer("index", torch.tensor(self.order), persistent=saved)
+        self._place_index(torch.get_default_device())
 
     def _set_order(self, order: Iterable[int]) -> None:
         indices = tuple(map(operator.index, order))
@@ -72,10 +73,27 @@ class Reorder(nn.Module):
         shuffles = (groups for groups in divisors if shuffle_order(channels, groups) == indices)
         self.shuffle_groups = next(shuffles, None)
 
+    def _place_index(self, device: torch.device) -> None:
+        self.index = torch.tensor(self.order, device="cpu" if device.type == "meta" else device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._place_index(fn(self.index).device)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if self.saved:
+            destination[f"{prefix}index"] = self.index.clone()
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        index = state.get(f"{prefix}index")
-        if self.saved and index is not None and index.shape == self.index.shape:
+        *_, missing, _, errors = args
+        key = f"{prefix}index"
+        if self.saved and key not in state:
+            missing.append(key)
+        elif self.saved and (index := state.pop(key)).shape != self.index.shape:
+            errors.append(f"{key} must list {len(self.order)} channels, not {tuple(index.shape)}")
+        elif self.saved:
             self._set_order(index.tolist())
+            self._place_index(self.index.device)
         super()._load_from_state_dict(state, prefix, *args)
 
     def forward(self, x: Tensor) -> Tensor:

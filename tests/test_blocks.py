@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from against_plain import assert_matches_plain
-from harness import LAYOUTS
+from harness import LAYOUTS, assert_close
 
 import sdc_kernels as sk
 from sdc_kernels.reorder import Reorder, shuffle_order
@@ -138,3 +138,29 @@ def test_a_given_permutation_is_saved_with_the_block():
 def test_a_bad_option_is_named(options):
     with pytest.raises(ValueError, match=next(iter(options)).replace("reorder", "order")):
         sdc_block(**options)
+
+
+def permuting_block(reorder):
+    return sk.SdcBlock(18, 18, 1, 1, (3, 6), reorder=reorder).eval()
+
+
+@pytest.mark.parametrize("assign", [True, False])
+@pytest.mark.parametrize("reorder", ["scr", "random"])
+def test_a_block_built_on_the_meta_device_keeps_its_permutation(reorder, assign):
+    block, x = permuting_block(reorder), torch.randn(2, 18, 4, 4)
+    with torch.device("meta"):
+        other = permuting_block(reorder)
+    other = other if assign else other.to_empty(device="cpu")
+    other.load_state_dict(block.state_dict(), assign=assign)
+    assert_close(other.to("cpu")(x), block(x))
+    assert_close(sk.unfuse(other)(x), block(x))
+
+
+@pytest.mark.parametrize("reorder", ["scr", "random"])
+def test_weight_averaging_keeps_the_permutation(reorder):
+    block, x = sk.unfuse(permuting_block(reorder)), torch.randn(2, 18, 4, 4)
+    ema = torch.optim.swa_utils.get_ema_multi_avg_fn(0.9)
+    averaged = torch.optim.swa_utils.AveragedModel(block, multi_avg_fn=ema, use_buffers=True)
+    for _ in range(3):
+        averaged.update_parameters(block)
+    assert_close(averaged(x), block(x))
