@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .fusion import fuse
+from .fusion.plan import AlwaysFused
 from .reorder import COLOURS, Reorder, colour_triples, shuffle_order
 from .shapes import check_groups
 
@@ -64,7 +65,7 @@ def _reorder_taps(reorder: str | Sequence[int], mid: int, groups: int) -> Reorde
     return None
 
 
-class SdcBlock(nn.Module):
+class SdcBlock(AlwaysFused):
     """Expands, filters twice depthwise, and projects both filtered sets.
 
     Args:
@@ -151,7 +152,7 @@ class SdcBlock(nn.Module):
         return x + y if self.merge == "add" else torch.cat([x, y], 1)
 
 
-class DPDBlock(nn.Module):
+class DPDBlock(AlwaysFused):
     """Depthwise with a multiplier, pointwise, depthwise. Adds its input where the shapes match."""
 
     def __init__(
@@ -198,7 +199,7 @@ class Bottleneck(nn.Module):
         return self.relu(y + (x if self.shortcut is None else self.shortcut(x)))
 
 
-class PSDBlock(Bottleneck):
+class PSDBlock(Bottleneck, AlwaysFused):
     """Pointwise, standard, depthwise: a bottleneck that widens through a channel multiplier."""
 
     @staticmethod

@@ -88,15 +88,21 @@ def update_running_statistics(
             continue
         momentum, counter = norm.momentum, norm.num_batches_tracked
         if counter is not None and momentum is None:
-            momentum = 1 / float(counter.add_(1))
+            counter.add_(1)
         elif counter is not None:
             counters.append(counter)
         pair = (norm.running_mean, parts[index]), (norm.running_var, parts[index + len(widths)])
         for buffer, batch in pair:
-            if buffer is not None and not empty:
-                # Through .data, since PyTorch's own update leaves the version counter alone.
+            if buffer is None or empty:
+                continue
+            batch = batch if batch.dtype == buffer.dtype else batch.to(buffer.dtype)
+            # Through .data, since PyTorch's own update leaves the version counter alone.
+            if counter is not None and momentum is None:
+                # The count stays a tensor, which torch.compile can follow.
+                buffer.data.add_((batch - buffer) / counter)
+            else:
                 running.append(buffer.data)
-                observed.append(batch if batch.dtype == buffer.dtype else batch.to(buffer.dtype))
+                observed.append(batch)
                 momenta.append(momentum or 0.0)
     if counters:
         torch._foreach_add_(counters, 1)

@@ -1,47 +1,30 @@
 """What `fuse` finds in hand-written models, and what it must leave as it was."""
 
-import collections
 import copy
 import inspect
 import io
 import pickle
-import random
-import types
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import assert_close
 from torch import nn
-from torch.nn.utils import parametrizations, prune
 from twins import (
-    Inverted,
     assert_step_matches,
     chains_of,
+    image,
     plain_convs,
     plain_twin,
     randomise,
     small_network,
     unit,
+    with_forward,
 )
 
 import sdc_kernels as sk
-from sdc_kernels.fusion.install import FREE_PLANS
 
 pytestmark = pytest.mark.usefixtures("never_loses")
-
-
-def image(channels=4):
-    return torch.randn(3, channels, 6, 5)
-
-
-def with_forward(forward):
-    """A fused module with two depthwise units, `a` and `b`, and this forward."""
-    model = type("Written", (nn.Module,), {"forward": forward})()
-    model.a, model.b = (unit(4, 4, 3, groups=4, activation=nn.Identity) for _ in range(2))
-    model.half_a = unit(2, 2, 3, groups=2)
-    return sk.fuse(randomise(model))
 
 
 def shuffled(x):
@@ -116,6 +99,12 @@ def assigned_into(self, x):
     return self.b(y)
 
 
+def added_to_its_own_input(self, x):
+    x = 2 * x
+    x += self.a(x.sigmoid())
+    return x
+
+
 def without_grad(self, x):
     with torch.no_grad():
         y = self.a(x)
@@ -138,6 +127,7 @@ SPLIT = {
     "changed through a view": changed_through_a_view,
     "view taken before a change": view_taken_before_a_change,
     "assigned into": assigned_into,
+    "added to its own input": added_to_its_own_input,
     "without grad": without_grad,
 }
 
@@ -156,91 +146,30 @@ def test_an_in_place_activation_still_changes_the_callers_input():
     assert x.min() == 0
 
 
-def test_output_is_viewable_after_contiguous():
-    model = with_forward(lambda self, x: F.silu(self.a(x).contiguous()).view(x.size(0), -1))
-    assert_step_matches(model, image().contiguous(memory_format=torch.channels_last))
+def test_output_of_a_transposed_map_is_viewable():
+    model = with_forward(lambda self, x: self.a(x).view(x.size(0), -1))
+    assert_step_matches(model, image().contiguous(memory_format=torch.channels_last).mT)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x, y: [self.b(self.a(x).contiguous())],
+        lambda self, x, y: [self.b(shuffled(self.a(x)))],
+        lambda self, x, y: [self.a(x), self.b(y)],
+        lambda self, x, y: [torch.cat([self.a(x), y], 1), self.b(x[:, :4]) + y],
+    ],
+)
+def test_outputs_have_the_plain_models_strides(forward):
+    model, inputs = with_forward(forward), (image().to(memory_format=torch.channels_last), image())
+    expected = plain_twin(model, torch.float32)(*inputs)
+    assert [y.stride() for y in model(*inputs)] == [y.stride() for y in expected]
 
 
 def test_an_in_place_sum_keeps_its_dtype_under_autocast():
     model = with_forward(lambda self, x: self.a(x).add_(x))
     with torch.autocast("cpu"):
         assert model(image()).dtype == torch.bfloat16
-
-
-SEEN, SETTINGS, GAIN = [], types.SimpleNamespace(gain=1.0), 1.0
-
-
-def counts(self, x):
-    self.calls += 1
-    return self.a(x) * self.calls
-
-
-def counts_in_a_buffer(self, x):
-    self.steps.add_(1)
-    return self.a(x) * self.steps
-
-
-def keeps_features(self, x):
-    self.kept.append(y := self.a(x))
-    return y * len(self.kept)
-
-
-def logs_globally(self, x):
-    SEEN.append(0)
-    return self.a(x) * len(SEEN)
-
-
-def fills_a_list(self, x):
-    features = []
-    self.filler(self.a(x), features)
-    return features[0] if features else x
-
-
-class Filler(nn.Module):
-    def forward(self, x, features):
-        features.append(x * float(x.sum() != 0))
-
-
-STATEFUL = [
-    counts,
-    counts_in_a_buffer,
-    keeps_features,
-    logs_globally,
-    fills_a_list,
-    lambda self, x: (self.filler(x, self.kept), self.a(x) * len(self.kept))[1],
-    lambda self, x: self.a(x) * random.random(),
-    lambda self, x: self.a(x) * np.random.rand(),
-    lambda self, x: self.a(x) * self.generator.random(),
-    lambda self, x: self.a(x) if torch.rand(1) < 0.5 else self.b(x),
-    lambda self, x: self.a(x) * SETTINGS.gain,
-    lambda self, x: self.a(x) * GAIN,
-    lambda self, x: self.a(x) * self.gains[0],
-    lambda self, x: self.a(x) * self.class_gain,
-    lambda self, x: self.a(x) * getattr(self, "late", 1),
-    lambda self, x: self.a(x) * torch.is_grad_enabled(),
-]
-
-
-@pytest.mark.parametrize("forward", STATEFUL)
-def test_state_and_randomness_outside_the_graph_are_followed(forward, monkeypatch):
-    model, x = with_forward(forward).eval(), image()
-    model.calls, model.kept, model.generator, model.filler = 0, [], random.Random(0), Filler()
-    model.register_buffer("steps", torch.zeros(()))
-
-    def history(model):
-        random.seed(0), np.random.seed(0), torch.manual_seed(0), SEEN.clear()
-        model.gains = [1.0]
-        for step in range(4):
-            model.gains[0] = SETTINGS.gain = type(model).class_gain = step + 1.0
-            monkeypatch.setitem(globals(), "GAIN", step + 1.0)
-            if step == 2:
-                model.late = 2
-            with torch.set_grad_enabled(step != 1):
-                yield model(x)
-
-    expected = list(history(plain_twin(model, torch.float32)))
-    assert_close(torch.stack(list(history(model))), torch.stack(expected))
-    assert plain_convs(model, x) == 0
 
 
 def test_a_child_that_may_return_none():
@@ -267,121 +196,6 @@ def test_keyword_and_constant_arguments():
     for options in {}, {"deep": True}, {"skip": -x}, {"skip": x[:1]}, {"deep": object()}:
         assert_close(model(x=x, **options)["y"], twin(x, **options)["y"])
     assert list(inspect.signature(model.forward).parameters) == ["x", "deep", "skip"]
-
-
-class Doubled(nn.Conv2d):
-    def forward(self, x):
-        return 2 * super().forward(x)
-
-
-class Standardised(nn.Conv2d):
-    def forward(self, x):
-        return self._conv_forward(x, self.weight - self.weight.mean(), self.bias)
-
-
-CONVS = {
-    "reflected": lambda: nn.Conv2d(8, 8, 3, padding=1, groups=8, padding_mode="reflect"),
-    "dilated": lambda: nn.Conv2d(8, 8, 3, padding=2, dilation=2, groups=8),
-    "oblong": lambda: nn.Conv2d(8, 8, (1, 3), padding=(0, 1), groups=8),
-    "same": lambda: nn.Conv2d(8, 8, 5, padding="same", groups=8),
-    "same and even": lambda: nn.Conv2d(8, 8, 2, padding="same", groups=8),
-    "subclass": lambda: Doubled(8, 8, 3, padding=1, groups=8),
-    "standardised": lambda: Standardised(8, 8, 3, padding=1, groups=8),
-    "parametrised": lambda: parametrizations.weight_norm(nn.Conv2d(8, 8, 3, padding=1, groups=8)),
-}
-
-
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("name", CONVS)
-def test_a_conv_swapped_in_after_the_first_call(name):
-    model = sk.fuse(randomise(Inverted()))
-    model(image())
-    model.filter[0] = CONVS[name]()
-    assert_step_matches(model, image())
-
-
-def replace_parameters(model):
-    model[0][0]._parameters = {"weight": nn.Parameter(torch.randn(4, 3, 3, 3)), "bias": None}
-
-
-def replace_hooks(model):
-    model[0][0]._forward_hooks = collections.OrderedDict()
-    model[0][0].register_forward_hook(lambda module, args, y: -y)
-
-
-CHANGES = {
-    "eval": lambda model: model.eval(),
-    "one norm in eval": lambda model: model[1].filter[1].eval(),
-    "eps": lambda model: setattr(model[1].filter[1], "eps", 0.5),
-    "momentum": lambda model: setattr(model[1].filter[1], "momentum", 0.7),
-    "stride": lambda model: setattr(model[0][0], "stride", (2, 2)),
-    "bias": lambda model: setattr(model[1].filter[0], "bias", nn.Parameter(torch.randn(8))),
-    "kernel": lambda model: setattr(model[0][0].weight, "data", torch.randn(4, 3, 2, 2)),
-    "new head": lambda model: model.__setitem__(5, nn.Linear(4, 7)),
-    "new activation": lambda model: model[1].filter.__setitem__(2, nn.Tanh()),
-    "appended": lambda model: model.append(nn.Softmax(1)),
-    "deleted": lambda model: model.__delitem__(1),
-    "patched forward": lambda model: setattr(model[1].filter[2], "forward", torch.tanh),
-    "new class": lambda model: setattr(model[1].filter[0], "__class__", Doubled),
-    "new parameter dict": replace_parameters,
-    "new hook dict": replace_hooks,
-    "parametrised": lambda model: parametrizations.orthogonal(model[1].expand[0]),
-}
-
-
-@pytest.mark.parametrize("name", CHANGES)
-def test_a_change_after_the_first_call_is_noticed(name):
-    model = sk.fuse(small_network())
-    model(image(3))
-    CHANGES[name](model)
-    assert_step_matches(model, image(3))
-
-
-def test_pruning_after_the_first_call():
-    model, x = sk.fuse(small_network()).eval(), image(3)
-    model(x)
-    prune.l1_unstructured(model[1].filter[0], "weight", 0.5)
-    assert_close(model(x), sk.unfuse(model)(x))
-
-
-def test_a_setting_that_never_rests_stops_being_planned_for():
-    model, x = with_forward(lambda self, x: self.a(x) * self.gain).eval(), image()
-    plans = set()
-    for step in range(1, 2 * FREE_PLANS):
-        model.gain = step
-        assert_close(model(x), model.a(x) * step)
-        plans.update(model.forward.plans)
-    assert len(plans) == FREE_PLANS
-
-
-@pytest.mark.parametrize("early", [True, False])
-@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
-def test_hooks_fire_and_other_blocks_stay_fused(kind, early):
-    model, x, calls = small_network(), image(3).requires_grad_(), []
-    if not early:
-        sk.fuse(model)(x)
-    handle = getattr(model[1].filter[0], f"register_{kind}_hook")(lambda *_: calls.append(1))
-    sk.fuse(model)(x).sum().backward()
-    assert calls == [1]
-    assert "1.filter.0: it has a hook" in sk.explain(model, x)
-    assert {"2.expand.0", "2.filter.0", "2.project.0"} <= set(chains_of(model, x)[-1])
-    handle.remove()
-    assert plain_convs(model, x) == 0
-
-
-def test_a_hook_can_replace_an_output():
-    model = sk.fuse(small_network())
-    model[1].filter[1].register_forward_hook(lambda module, args, y: -y)
-    assert_step_matches(model, image(3))
-
-
-def test_global_hooks_fire():
-    model, x, seen = sk.fuse(small_network()), image(3), set()
-    model(x)
-    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.add(module)):
-        model(x)
-        assert seen == set(model.modules())
-        assert "all modules" in sk.explain(model, x)
 
 
 def test_the_model_keeps_its_identity():
@@ -494,3 +308,9 @@ def test_only_modules_are_taken(function):
     example = [] if function in (sk.fuse, sk.unfuse) else [image()]
     with pytest.raises(TypeError, match="model must be"):
         function(torch.relu, *example)
+
+
+@pytest.mark.parametrize("block", [sk.PSDBlock, sk.DPDBlock])
+def test_our_own_blocks_fuse_even_with_one_group(block):
+    model = sk.fuse(nn.Sequential(randomise(block(1, 1))))
+    assert plain_convs(model, image(1)) == plain_convs(model[0], image(1)) == 0

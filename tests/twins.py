@@ -33,6 +33,18 @@ def small_network():
     return randomise(nn.Sequential(unit(3, 4, 3), Inverted(), Inverted(), *head))
 
 
+def image(channels=4):
+    return torch.randn(3, channels, 6, 5)
+
+
+def with_forward(forward):
+    """A fused module with two depthwise units, `a` and `b`, and this forward."""
+    model = type("Written", (nn.Module,), {"forward": forward})()
+    model.a, model.b = (unit(4, 4, 3, groups=4, activation=nn.Identity) for _ in range(2))
+    model.half_a = unit(2, 2, 3, groups=2)
+    return sk.fuse(randomise(model))
+
+
 def randomise(model):
     """Gives each norm settings that a missed scale, shift or statistic would show up against."""
     for norm in model.modules():

@@ -6,6 +6,7 @@ the plan relied on, which makes it guard them, and traces the plan's generated f
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +35,8 @@ class _CompiledPlan:
         # Dynamo takes integers that it reads as a module's attributes to be constant. It may make
         # any other number symbolic, which is slow, so those are kept apart.
         self.constants: list[tuple[nn.Module, str]] = []
-        self.entries, self.members, self.children = [], [], []
+        self.entries, self.members, self.children, self.functions = [], [], [], []
+        self.run = plan.run
         for read, name, value in plan.guard.facts:
             space = getattr(read, "__self__", None)
             if isinstance(space, dict) and name == "_modules":
@@ -46,6 +48,10 @@ class _CompiledPlan:
                     self.constants.append((modules[id(space)], name))
                 else:
                     self.entries.append((space, name))
+            elif id(space) in modules and inspect.isroutine(value):
+                self.functions.append((modules[id(space)], name, value))
+            elif name == "cell_contents" and _is_setting(value):
+                self.run = None  # Dynamo guards a closure's variable only by tracing its function.
             elif getattr(read, "func", None) is class_attribute and _is_setting(value):
                 self.members.append((read.args[0][0], name))  # type: ignore[attr-defined]
         tensors = plan.guard.tensors
@@ -65,9 +71,17 @@ class _CompiledPlan:
             current = current and len(modules) == len(children)
             for child, known in zip(modules.values(), children, strict=False):
                 current = current and child is known
+        for module, name, function in self.functions:
+            current = current and getattr(module, name) == function
         for module in self.unhooked:
             current = current and not (module._forward_hooks or module._forward_pre_hooks)
         return current
+
+
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Asked outside Dynamo, which in torch 2.11 always answers yes."""
+    return torch.compiler.is_exporting()
 
 
 @torch.compiler.assume_constant_result
@@ -101,8 +115,8 @@ def run_compiling(forward: FusedForward, args: tuple[Any, ...], kwargs: dict[str
     description = None if numbers or has_global_hooks() else describe_arguments(values, tensors)
     if description is not None:
         kept = getattr(forward, _plan_name(forward, (description, *kwargs)))
-        if kept.is_current() and kept.plan.run is not None:
-            return kept.plan.run(*tensors)
+        if kept.is_current() and kept.run is not None:
+            return kept.run(*tensors)
     return type(forward.module).forward(forward.module, *args, **kwargs)
 
 

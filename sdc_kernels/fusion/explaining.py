@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..chain import Conv
-from .freezing import FrozenModel, as_arguments, private_copy
+from .freezing import FrozenModel, cloned_arguments, private_copy
 from .guard import has_global_hooks
 from .install import fused_forward_of, holds_work
 from .nodes import Node
@@ -55,10 +55,10 @@ def _reason(node: Node) -> str:
 
 def _call_parts(nodes: list[Node], name: _Names) -> Iterator[Part]:
     for (owner, reason), group in itertools.groupby(nodes, lambda n: (n.owner, _reason(n))):
-        functions = [node.function for node in group]
-        modules = [function for function in functions if isinstance(function, nn.Module)]
+        made = list(group)
+        modules = [node.function for node in made if isinstance(node.function, nn.Module)]
         yield from (Part(name(module), False, reason) for module in modules)
-        calls = dict.fromkeys(str(getattr(f, "__name__", f)) for f in functions if f not in modules)
+        calls = dict.fromkeys(node.name for node in made if node.function not in modules)
         if calls:
             yield Part(f"{', '.join(calls)} in {name(owner)}", False, reason)
 
@@ -100,11 +100,11 @@ def _line(part: Part) -> str:
 def explain(model: nn.Module | FrozenModel, example_input: Any) -> Explanation:
     """Runs a copy of the model once, in its present mode, and reports what each part did."""
     twin = private_copy(model._model if isinstance(model, FrozenModel) else model)
-    args = as_arguments(example_input)
+    args = cloned_arguments(example_input)
     tensors = itertools.chain(args, twin.parameters())
     gpus = {t.device.index for t in tensors if isinstance(t, Tensor) and t.is_cuda}
     with torch.random.fork_rng(gpus):
-        twin(*(arg.clone() if isinstance(arg, Tensor) else arg for arg in args))
+        twin(*args)
     parts = _find_parts(twin)
     fused = [part for part in parts if part.fused]
     total = sum(isinstance(module, nn.Conv2d) for module in twin.modules())

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .install import check_model, install_throughout, unfuse
+from .guard import has_hooks
+from .install import check_model, fused_forward_of, install_throughout, unfuse
 
 
 def private_copy(model: nn.Module) -> nn.Module:
@@ -20,9 +21,10 @@ def private_copy(model: nn.Module) -> nn.Module:
         return copy.deepcopy(model, results)
 
 
-def as_arguments(example_input: Any) -> tuple[Any, ...]:
+def cloned_arguments(example_input: Any) -> list[Any]:
     """A tuple holds the forward's several arguments, as in ``torch.export``."""
-    return example_input if isinstance(example_input, tuple) else (example_input,)
+    args = example_input if isinstance(example_input, tuple) else (example_input,)
+    return [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]
 
 
 def _needs_grad(value: Any) -> bool:
@@ -35,9 +37,11 @@ def _needs_grad(value: Any) -> bool:
 class FrozenModel:
     """Called like the model that it was made from."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, fold: bool) -> None:
         self._model = unfuse(private_copy(model)).eval().requires_grad_(False)
-        install_throughout(self._model, frozen=True)
+        install_throughout(self._model, frozen=fold)
+        if fold and (forward := fused_forward_of(self._model)):
+            forward.is_sealed = not has_hooks(self._model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # No parameter needs a gradient, so autograd records nothing unless an input does.
@@ -49,13 +53,19 @@ class FrozenModel:
         return self._model(*args, **kwargs)
 
 
+def _same_weights(model: nn.Module, twin: nn.Module) -> bool:
+    pairs = zip(model.parameters(), twin.parameters(), strict=False)
+    return all(nn.parameter.is_lazy(a) or a.is_meta or torch.equal(a, b) for a, b in pairs)
+
+
 def freeze(model: nn.Module, example_input: Any) -> FrozenModel:
     """Returns a callable that computes what ``model.eval()`` does now, with BatchNorm folded.
 
     The model is left untouched, and later changes to it do not reach the result. The example is
     run once, so that the first real call is already fast; other batch and image sizes work too.
     """
-    frozen = FrozenModel(model)
+    frozen = FrozenModel(model, fold=True)
     with torch.no_grad():
-        frozen(*as_arguments(example_input))
-    return frozen
+        frozen(*cloned_arguments(example_input))
+    # A forward that changes its own weights, as by clipping them, must go on reading them.
+    return frozen if _same_weights(model, frozen._model) else FrozenModel(model, fold=False)

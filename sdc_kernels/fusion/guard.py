@@ -70,6 +70,10 @@ class Evidence:
     def read(self, space: dict[str, Any], name: str) -> Any:
         return self.observe(id(space), space.get, name)
 
+    def read_presence(self, space: dict[str, Any], name: str) -> None:
+        """``read`` cannot tell a missing name from one that holds None."""
+        self.observe((id(space), "presence"), space.__contains__, name)
+
     def observe(self, subject: Hashable, read: Callable[[Any], Any], key: Hashable) -> Any:
         value = read(key)
         if (subject, key) not in self.facts:
@@ -92,6 +96,9 @@ class Evidence:
     def weight_shape(self, place: Place) -> tuple[int, ...]:
         self.weights.append(place)
         return tuple(place.space[place.name].shape)
+
+    def read_class(self, module: nn.Module) -> None:
+        self.facts[id(module), type] = Fact(type, module, type(module))
 
     def is_hooked(self, module: nn.Module) -> bool:
         if hooked := has_hooks(module):

@@ -26,6 +26,8 @@ class FusedForward(Override):
 
     def __init__(self, module: nn.Module, frozen: bool) -> None:
         self.module, self.frozen = module, frozen
+        self.is_sealed = False
+        """No code but the forward itself can reach the module."""
         self.plans: list[Plan] = []
         self.credit = FREE_PLANS * CALLS_PER_PLAN
 
@@ -44,9 +46,9 @@ class FusedForward(Override):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            if not (self.frozen or torch.compiler.is_exporting()):
-                from .compiling import run_compiling
+            from .compiling import is_exporting, run_compiling
 
+            if not (self.frozen or is_exporting()):
                 return run_compiling(self, args, kwargs)
         elif not (needs_standard_ops() or has_global_hooks()):
             tensors: list[Tensor] = []
@@ -62,7 +64,8 @@ class FusedForward(Override):
             self.credit += 1
         plans = self.plans
         for plan in plans:
-            if plan.signature == signature and (self.frozen or plan.guard.holds()):
+            trusted = self.is_sealed and plan.is_whole
+            if plan.signature == signature and (trusted or plan.guard.holds()):
                 if plan is not plans[0]:
                     self.plans = [plan, *(other for other in plans if other is not plan)]
                 return plan

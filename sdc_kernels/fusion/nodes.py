@@ -11,6 +11,8 @@ from torch import nn
 
 from ..chain import Activation, Norm, Op, Role
 
+_ASSIGNMENTS = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "setitem")
+
 
 class Untraceable(BaseException):
     """A forward does something that a recording could not repeat. It then runs as written."""
@@ -71,6 +73,23 @@ class Node:
     @property
     def is_tensor(self) -> bool:
         return self.function is None or self.action is not None or bool(self.view or self.place)
+
+    @property
+    def name(self) -> str:
+        function = self.function
+        return function if isinstance(function, str) else getattr(function, "__name__", "")
+
+    @property
+    def changed(self) -> Node | None:
+        """The tensor whose memory the call writes to, whether or not a chain could take it."""
+        writes = self.in_place or self.name.endswith("_") or self.name in _ASSIGNMENTS
+        if not (writes or self.kwargs.get("inplace")):
+            return None
+        return next((node.base for node in self.reads), None)
+
+    @property
+    def base(self) -> Node:
+        return self.view.base if self.view else self
 
     @property
     def reads(self) -> list[Node]:

@@ -18,7 +18,7 @@ from .trace import Signature, Tracer
 
 
 class AlwaysFused(nn.Module):
-    """A module whose convs are worth a chain even with one group."""
+    """A module whose convs are all worth a chain, even those with one group."""
 
 
 class Plan:
@@ -37,7 +37,9 @@ class Plan:
         self.dense: list[Node] = []
         """The convs that are not worth a chain."""
         self.signature, self.obstacle = signature, ""
-        self.frozen, self.whole = frozen, isinstance(module, AlwaysFused)
+        self.frozen = frozen
+        blocks = (block for block in module.modules() if isinstance(block, AlwaysFused))
+        self.always_fused = {inner for block in blocks for inner in block.modules()}
         tracer = Tracer(is_left_plain, takes_linear=frozen)
         try:
             result = tracer.trace(module, signature)
@@ -48,15 +50,21 @@ class Plan:
             if self.segments:
                 self.run = codegen.build(tracer.arguments, statements, result)
         self.guard = Guard(tracer.evidence)
+        self.is_whole = not self.obstacle and tracer.last_untraced < 0
+        """All the code that the forward runs was traced, so none of it changes a setting."""
 
     def _is_worthwhile(self, nodes: list[Node]) -> bool:
         """Dense convs alone gain only from freezing, which folds their norms."""
-        convs = [node.action for node in nodes if isinstance(node.action, Conv)]
-        return any(conv.groups > 1 or self.frozen or self.whole for conv in convs)
+        return any(
+            node.action.groups > 1 or self.frozen or node.owner in self.always_fused
+            for node in nodes
+            if isinstance(node.action, Conv)
+        )
 
     def _statements(self, nodes: list[Node], result: Any) -> list[codegen.Statement]:
         wanted = set(nodes_in(result))
         backwards: list[codegen.Statement] = []
+        changed: set[Node | None] = set()
         for part in reversed(list(cut(nodes))):
             first = len(backwards)
             if isinstance(part, Node):
@@ -68,16 +76,21 @@ class Plan:
                 self.segments.insert(0, segment)
                 _accept_any_layout(region.outputs, nodes)
                 backwards += [(node, None) for node in reversed(region.afterwards)]
-                backwards.append((Node(segment, tuple(region.arguments)), region.outputs))
+                # A chain keeps its inputs for backward, even those that PyTorch would not.
+                copies = {x: Node("clone", (x,)) for x in region.inputs if x.base in changed}
+                arguments = tuple(copies.get(x, x) for x in region.arguments)
+                backwards.append((Node(segment, arguments), region.outputs))
+                backwards += [(node, None) for node in copies.values()]
             else:
                 self.dense[:0] = [node for node in part if isinstance(node.action, Conv)]
                 backwards += [(node, None) for node in reversed(part)]
             wanted.update(read for node, _ in backwards[first:] for read in node.reads)
+            changed.update(node.changed for node, _ in backwards[first:])
         return backwards[::-1]
 
 
 def _accept_any_layout(outputs: list[Node], nodes: list[Node]) -> None:
-    """A chain's outputs take its input's layout, whatever ``contiguous`` was called within it."""
+    """With unusual strides, such as a transposed map's, a chain's layout may not be PyTorch's."""
     for node in nodes:
         recasts = any(isinstance(arg, torch.dtype) for arg in node.args) or node.kwargs
         if node.function == "view" and node.args[0] in outputs and not recasts:

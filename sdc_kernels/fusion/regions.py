@@ -36,7 +36,7 @@ class _Stretch:
             target = node.sources[0]
             if target not in self.nodes or target.view or target in self.viewed:
                 return False
-        held = [s.view.base if s.view and s in self.nodes else s for s in node.sources]
+        held = [s.base if s in self.nodes else s for s in node.sources]
         outside = [source for source in held if source not in self.nodes]
         return not any(source.flat for source in outside) and _normed_module(node) not in self.norms
 
@@ -93,7 +93,7 @@ class Region:
         self.chain = self._merge([self._values[node] for node in self.outputs])
 
     def _holder(self, node: Node) -> Node:
-        return node.view.base if node.view and node in self._inside else node
+        return node.base if node in self._inside else node
 
     def _append(self, link: Link, nodes: list[Node]) -> int:
         self._links.append(link)
@@ -158,6 +158,26 @@ class Region:
     def norms(self) -> list[nn.BatchNorm2d]:
         modules = (_normed_module(node) for nodes in self._link_nodes for node in nodes)
         return [module for module in modules if module is not None]
+
+    @property
+    def layout_sources(self) -> list[frozenset[int] | None]:
+        """For each output, the inputs that must be channels-last for PyTorch's result to be so.
+
+        None where the calls make it NCHW in any case.
+        """
+        found: dict[Node, frozenset[int] | None] = {
+            node: frozenset({index}) for index, node in enumerate(self.inputs)
+        }
+        for node in self.nodes:
+            if not node.sources or node.in_place:
+                continue
+            first = node.sources[0]
+            merges = first.view is not None and first.channels is None and bool(node.channels)
+            deciding = node.sources if isinstance(node.action, Gather) else [first]
+            parts = [part for source in deciding if (part := found.get(source)) is not None]
+            copies = node.name == "contiguous" or merges or len(parts) < len(deciding)
+            found[node] = None if copies else frozenset().union(*parts)
+        return [found[node] for node in self.outputs]
 
     @property
     def overwrites(self) -> list[tuple[int, int]]:

@@ -14,7 +14,7 @@ import itertools
 import sys
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,6 +29,7 @@ _PURE: set[Any] = {abs, all, any, bool, dict, divmod, enumerate, float, getattr,
 _PURE |= {len, list, map, max, min, next, range, reversed, round, set, slice, sorted, str, sum, zip}
 _PURE |= {tuple, OrderedDict, functools.reduce, itertools.chain, itertools.islice}
 _SETS_STATE = ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME")
+_STEADY = ("_modules", "training")
 _ABSENT = object()
 
 
@@ -92,6 +93,9 @@ class StandIn:
             return self.__bool__()
         return not hasattr(self, "__len__") or len(self) > 0
 
+    def __repr__(self) -> str:
+        raise Untraceable("it turns a module or a class into text")
+
 
 def _parts(stand_in: StandIn) -> tuple[Sandbox, Any]:
     return object.__getattribute__(stand_in, "parts")
@@ -131,7 +135,7 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         if name in self.real:
-            return self.sandbox.admit(self.sandbox.evidence.read(self.real, name))
+            return self.sandbox.setting(self.sandbox.evidence.read(self.real, name), None)
         if name == "super":
             return self.sandbox.super
         return _isinstance if name == "isinstance" else self.sandbox.admit(getattr(builtins, name))
@@ -152,6 +156,7 @@ class Sandbox:
         self.evidence = Evidence()
         self.tests_none = False
         self._stand_ins: dict[int, StandIn] = {}
+        self._functions: dict[Hashable, Any] = {}
 
     def call_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -161,6 +166,16 @@ class Sandbox:
 
     def add(self, node: Node) -> Symbol:
         raise NotImplementedError
+
+    def setting(self, value: Any, holder: Any) -> Any:
+        """``admit``, for a value that other code could change while the forward runs."""
+        raise NotImplementedError
+
+    def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """Functions that are equal outside must be equal inside."""
+        if key not in self._functions:
+            self._functions[key] = make()
+        return self._functions[key]
 
     def admit(self, value: Any) -> Any:
         """What traced code gets for a value from outside."""
@@ -175,7 +190,7 @@ class Sandbox:
             return immutable_dict(map(self.admit, value.items()))
         if kind is functools.partial:
             function, args, kwargs = self.admit((value.func, value.args, value.keywords))
-            return functools.partial(function, *args, **kwargs)
+            return self._once(value, lambda: functools.partial(function, *args, **kwargs))
         if kind is types.MethodType and isinstance(value.__self__, nn.Module):
             return self.bind(value.__func__, value.__self__)
         if kind in (type, types.BuiltinFunctionType) and value in _PURE:
@@ -185,11 +200,11 @@ class Sandbox:
         if kind in (types.FunctionType, types.BuiltinFunctionType):
             name = qualified_name(value)
             if name in DEFINITIONS:
-                return functools.partial(DEFINITIONS[name], self)
+                return self._once(value, lambda: functools.partial(DEFINITIONS[name], self))
             if name.startswith(("math.", "_operator.")):
                 return value
             if name.startswith("torch."):
-                return functools.partial(self.record, value)
+                return self._once(value, lambda: functools.partial(self.record, value))
             if kind is types.FunctionType:
                 return self._rebuild(value)
         raise Untraceable(f"it uses {getattr(value, '__qualname__', f'a {kind.__name__}')}")
@@ -201,13 +216,13 @@ class Sandbox:
             raise Untraceable(obstacle)
         self.tests_none |= tests_none
         cells = tuple(
-            types.CellType(self.admit(self._cell_contents(cell)))
+            types.CellType(self.setting(self._cell_contents(cell), cell))
             for cell in function.__closure__ or ()
         )
         space, defaults = _Globals(self, function.__globals__), self.admit(function.__defaults__)
         rebuilt = types.FunctionType(code, space, None, defaults, cells)
         rebuilt.__kwdefaults__ = self.admit(function.__kwdefaults__)
-        return rebuilt
+        return self._once((function, "rebuilt"), lambda: rebuilt)
 
     def _cell_contents(self, cell: types.CellType) -> Any:
         return self.evidence.observe(id(cell), functools.partial(getattr, cell), "cell_contents")
@@ -219,10 +234,13 @@ class Sandbox:
         if type(member) is property and module is not None:
             return self.bind(member.fget, module)()
         if type(member) is not types.FunctionType:
-            return self.admit(member)
+            return self.setting(member, module)
         definition = DEFINITIONS.get(qualified_name(member))
         function = functools.partial(definition, self) if definition else self._rebuild(member)
-        return function if module is None else functools.partial(function, self.admit(module))
+        if module is None:
+            return function
+        bound = functools.partial(function, self.admit(module))
+        return self._once((member, id(module)), lambda: bound)
 
     def _member(self, classes: tuple[type, ...], name: str) -> Any:
         return self.evidence.observe(classes, functools.partial(class_attribute, classes), name)
@@ -244,20 +262,27 @@ class Sandbox:
         if isinstance(real, types.ModuleType):
             if name not in own:
                 raise Untraceable(f"it uses {real.__name__}.{name}")
-            return self.admit(self.evidence.read(own, name))
+            return self.setting(self.evidence.read(own, name), real)
         if name in real._parameters or name in real._buffers or isinstance(own.get(name), Tensor):
             place = self.evidence.locate(real, name)
+            if place is None and name in real._buffers:
+                return self.setting(None, real)
             return place and self.add(Node(getattr, (real, name), place=place))
         if name in real._modules:
             return self.admit(self.evidence.read(own, "_modules")[name])
         value = self.evidence.read(own, name)
         if name in own and not isinstance(value, Override):
-            return self.admit(value)
+            if value is None:  # Assigning a Parameter or a module moves the name elsewhere.
+                self.evidence.read_presence(own, name)
+            return self.admit(value) if name in _STEADY else self.setting(value, real)
         member = self._member(type(real).__mro__, name)
+        if type(member) is not types.FunctionType:
+            self.evidence.read_presence(own, name)
         if member is not _ABSENT:
             return self.bind(member, real)
         if type(real).__getattr__ is not nn.Module.__getattr__:
             raise Untraceable("it defines __getattr__")
         for space in ("_modules", "_parameters", "_buffers"):
-            self.evidence.observe(id(own[space]), own[space].__contains__, name)
+            self.evidence.read_presence(own[space], name)
+        self.setting(None, real)
         raise AttributeError(name)

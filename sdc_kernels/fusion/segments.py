@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..backends import choose, forced_backend
-from ..call import describe_call
+from ..call import Call, describe_call, is_channels_last
 from ..frozen import FrozenChain
 from ..function import run_call
 from . import codegen
@@ -24,6 +24,9 @@ class Segment:
         self.fetch, self.norms = Fetch(region.places), region.norms
         self.overwrites = region.overwrites
         self.flat = [index for index, node in enumerate(region.outputs) if node.flat]
+        sources = enumerate(region.layout_sources)
+        self.relaid = [(i, None if s is None else sorted(s)) for i, s in sources if s != {0}]
+        """The outputs that may be NCHW in PyTorch even when the first input is channels-last."""
         self.text = ""
         """The chain as the custom ops take it. Filled in for ``torch.compile``."""
         self.fused, self.outcome = False, ""
@@ -39,6 +42,12 @@ class Segment:
         outputs = self.run(arguments[: self.chain.inputs])
         if outputs is None:
             return self.plain(*arguments)
+        if self.relaid and is_channels_last(arguments[0]):
+            outputs = list(outputs)
+            for index, sources in self.relaid:
+                # Callers may go on to use view.
+                if sources is None or not all([is_channels_last(arguments[i]) for i in sources]):
+                    outputs[index] = outputs[index].contiguous()
         if self.flat:
             outputs = [y.flatten(1) if i in self.flat else y for i, y in enumerate(outputs)]
         return outputs
@@ -60,12 +69,8 @@ class Segment:
         if not ORDINARY.issuperset(map(type, inputs)):
             self.unsuited(TypeError("an input is not an ordinary tensor"))
             return None
-        return self.run_ordinary(inputs)
-
-    def run_ordinary(self, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
-        operands = [*inputs, *self.fetch()]
         try:
-            call = describe_call(self.chain, operands)
+            call, operands = self.describe(inputs)
         except (ValueError, TypeError) as error:
             self.unsuited(error)
             return None
@@ -74,9 +79,13 @@ class Segment:
             return None
         executor, self.outcome = choose(call)
         self.fused = executor is not None
-        if executor is None and forced_backend() != "reference":
+        if executor is None and not call.frozen and forced_backend() != "reference":
             return None
         return run_call(call, executor, operands, self.norms)
+
+    def describe(self, inputs: Sequence[Tensor]) -> tuple[Call, list[Tensor]]:
+        operands = [*inputs, *self.fetch()]
+        return describe_call(self.chain, operands), operands
 
 
 class FrozenSegment(Segment):
@@ -89,13 +98,5 @@ class FrozenSegment(Segment):
         with torch.inference_mode(False):
             self.frozen = FrozenChain(self.chain, tensors)
 
-    def run_ordinary(self, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
-        try:
-            if not self.outcome:
-                call = describe_call(self.frozen.chain, [*inputs, *self.frozen.tensors])
-                executor, self.outcome = choose(call)
-                self.fused = executor is not None
-            return self.frozen(*inputs)
-        except (ValueError, TypeError) as error:
-            self.unsuited(error)
-            return None
+    def describe(self, inputs: Sequence[Tensor]) -> tuple[Call, list[Tensor]]:
+        return self.frozen.describe(inputs), [*inputs, *self.frozen.tensors]

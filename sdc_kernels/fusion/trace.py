@@ -6,19 +6,22 @@ import contextlib
 import itertools
 import operator
 from collections.abc import Callable
+from dataclasses import dataclass
+from types import CellType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from . import rules, views
-from .guard import ORDINARY, Fact
+from .guard import ORDINARY
 from .nodes import Node, Untraceable, nodes_in
 from .sandbox import Sandbox
 from .symbols import CONSTANTS, Symbol, unwrap
 
 Signature = tuple[Any, ...]
 """The description of all of a call's arguments, then the names of those given by keyword."""
+_MAY_CHANGE = "it reads a value that a hook or an untraced child may change"
 
 
 def describe_arguments(value: Any, tensors: list[Tensor]) -> Any:
@@ -56,19 +59,33 @@ def _is_unknown_result(node: Node) -> bool:
     return isinstance(node.function, nn.Module)
 
 
+@dataclass
+class _Frame:
+    """One module's forward, while it is being traced."""
+
+    owner: nn.Module | None
+    first: int
+    """The index of its first node."""
+    holds_shared: bool = False
+    """It has a copy of a list, a dict or a closure's variable."""
+
+
 class Tracer(Sandbox):
     def __init__(self, is_left_plain: Callable[[nn.Module], bool], takes_linear: bool) -> None:
         super().__init__()
         self.is_left_plain, self.takes_linear = is_left_plain, takes_linear
         self.arguments: list[Node] = []
         self.nodes: list[Node] = []
-        self.owner: nn.Module | None = None
+        self.frame = _Frame(None, 0)
+        self.last_untraced = -1
+        """The index of the latest call to an untraced child, whose code may do anything."""
 
     def trace(self, module: nn.Module, signature: Signature) -> Any:
         """Returns the forward's result, with nodes for tensors."""
         values, names = self._symbols(signature[0]), signature[1:]
         positional = len(values) - len(names)
         args, named = values[:positional], dict(zip(names, values[positional:], strict=True))
+        self.evidence.read_class(module)
         forward = self._member(type(module).__mro__, "forward")
         return unwrap(self._inline(module, lambda: self.bind(forward, module), args, named))
 
@@ -82,8 +99,21 @@ class Tracer(Sandbox):
         kind, *items = description
         return self.admit(kind(map(self._symbols, items))) if kind in (tuple, list) else items[0]
 
+    def setting(self, value: Any, holder: Any) -> Any:
+        """The guard is checked before the forward, so it misses what a child or a hook then sets.
+
+        A module that would read such a value is called instead, and so reads it at the right time.
+        """
+        shared = _holds_container(value)
+        if shared or type(value) in CONSTANTS:
+            self.frame.holds_shared |= shared or type(holder) is CellType
+            private = holder is self.frame.owner and value is not None and not shared
+            if self.last_untraced >= (self.frame.first if private else 0):
+                raise Untraceable(_MAY_CHANGE)
+        return self.admit(value)
+
     def add(self, node: Node) -> Symbol:
-        node.owner = self.owner
+        node.owner = self.frame.owner
         self.nodes.append(node)
         return Symbol(self, node.sources[0] if node.in_place else node)
 
@@ -105,10 +135,12 @@ class Tracer(Sandbox):
     def _inline(
         self, module: nn.Module, find_forward: Callable[[], Any], args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        outer = self.owner, self.tests_none
-        self.owner, self.tests_none, first = module, False, len(self.nodes)
+        outer, first = (self.frame, self.tests_none), len(self.nodes)
+        self.frame, self.tests_none = _Frame(module, first), False
         try:
             result = find_forward()(*args, **kwargs)
+            if self.frame.holds_shared and self.last_untraced >= first:
+                raise Untraceable(_MAY_CHANGE)
             if self.tests_none:
                 seen = [*nodes_in(unwrap((args, kwargs))), *self.nodes[first:]]
                 if any(map(_is_unknown_result, seen)):
@@ -117,7 +149,7 @@ class Tracer(Sandbox):
         except Exception as error:
             raise Untraceable(f"tracing it raised {type(error).__name__}: {error}") from error
         finally:
-            self.owner, self.tests_none = outer
+            self.frame, self.tests_none = outer
 
     def _obstacle(self, module: nn.Module) -> str:
         if self.evidence.is_hooked(module):
@@ -125,7 +157,7 @@ class Tracer(Sandbox):
         if type(module).__call__ is not nn.Module.__call__:
             return "it defines __call__"
         self.evidence.read(vars(module), "forward")
-        self.evidence.facts[id(module), type] = Fact(type, module, type(module))
+        self.evidence.read_class(module)
         return "it is not fused" if self.is_left_plain(module) else ""
 
     def call_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -143,4 +175,5 @@ class Tracer(Sandbox):
                 facts.popitem()
         if _holds_container((args, tuple(kwargs.values()))):
             raise Untraceable("it hands a list or dict to a child that is not traced")
+        self.last_untraced = first
         return self.add(Node(module, unwrap(args), unwrap(kwargs), obstacle=obstacle))

@@ -55,8 +55,7 @@ def _is_size(size: Any, of: Node, axis: int) -> bool:
         return type(size) is int and size == 1
     if not isinstance(size, Node) or size.size_of is None:
         return False
-    source = size.size_of[0]
-    return (source.view.base if source.view else source) is of and size.size_of[1] == axis
+    return size.size_of[0].base is of and size.size_of[1] == axis
 
 
 def reshape(x: Node, *sizes: Any) -> Found:
