@@ -21,6 +21,8 @@ INSTRUCTION_SETS: dict[str, list[str]] = {"generic": []}
 if sysconfig.get_platform().endswith("x86_64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
     INSTRUCTION_SETS["avx512"] = ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+# A quicker build for development, such as SDC_KERNELS_BUILD="generic avx2".
+BUILT = set(os.environ.get("SDC_KERNELS_BUILD", "").split() or INSTRUCTION_SETS)
 
 FLAGS = [
     *("-std=c++20", "-O2", "-fPIC", "-fopenmp", "-fvisibility=hidden"),
@@ -40,7 +42,7 @@ class NinjaBuild(build_ext):
         includes = [pybind11.get_include(), sysconfig.get_path("include")]
         flags = shlex.join([*FLAGS, *(f"-isystem{path}" for path in includes)])
         with (folder / "build.ninja").open("w") as file:
-            writer = ninja_syntax.Writer(file)
+            writer = ninja_syntax.Writer(file)  # type: ignore[arg-type]
             command = f"{compiler} {flags} $target {extra} -MMD -MF $out.d -c $in -o $out"
             writer.rule("compile", command, "compiling $out", depfile="$out.d", deps="gcc")
             command = f"{compiler} $in {shlex.join(LINK_FLAGS)} {extra} -o $out"
@@ -51,8 +53,8 @@ class NinjaBuild(build_ext):
                 objects = [f"{name}/{Path(source).stem}.o" for source in extension.sources]
                 for source, built in zip(extension.sources, objects, strict=True):
                     path = str(Path(source).resolve())
-                    writer.build(built, "compile", path, variables={"target": target})
-                writer.build(f"{name}.so", "link", objects)
+                    writer.build([built], "compile", [path], variables={"target": target})
+                writer.build([f"{name}.so"], "link", objects)
         if subprocess.run([sys.executable, "-m", "ninja", "-C", folder], check=False).returncode:
             raise CompileError(
                 "the C++ kernels did not build; the compiler's messages are above. They need "
@@ -81,6 +83,7 @@ setup(
             extra_compile_args=flags,
         )
         for name, flags in INSTRUCTION_SETS.items()
+        if name in BUILT
     ],
     cmdclass={"build_ext": NinjaBuild},
 )

@@ -7,12 +7,12 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
+import sdc_models
 import torch
 from torch import Tensor, nn
 from workloads import LAYOUTS, Step, differentiate, layout_of, prepare
 
 import sdc_kernels as sk
-import sdc_models
 
 BLOCKS = "sdc", "sdc", "dpd", "psd", "inverted"
 OPS = "successive", "depthwise", "reorder"

@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import pytest
+import sdc_models
 from conftest import Race
 from random_chains import RandomChain
 from workloads import Inference, Op, Training
-
-import sdc_models
 
 BATCHES = {32: 128, 224: 32, 240: 8}
 NETWORKS = {

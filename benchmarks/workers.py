@@ -1,4 +1,4 @@
-"""Two processes that time steps: ours with default settings, and the peers' with a tuned allocator."""
+"""Processes that time steps: ours with default settings, the peers' with a tuned allocator."""
 
 from __future__ import annotations
 

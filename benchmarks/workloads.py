@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+import sdc_models
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import sdc_kernels as sk
-import sdc_models
 from sdc_kernels.reorder import Reorder, shuffle_order
 
 Step = Callable[[], object]
@@ -38,7 +38,7 @@ def layout_of(contender: str) -> torch.memory_format:
 
 
 def prepare(model: nn.Module, contender: str) -> Any:
-    model = model.to(memory_format=layout_of(contender))  # type: ignore[call-overload]
+    model = model.to(memory_format=layout_of(contender))
     if contender.startswith("fused"):
         return sk.fuse(model)
     return torch.compile(sk.unfuse(model)) if contender.startswith("compiled") else sk.unfuse(model)
@@ -131,7 +131,7 @@ def _exported(model: nn.Module, images: Tensor, runtime: str) -> Step:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         session = onnxruntime.InferenceSession(exported, options)
         return lambda: session.run(None, {"images": array})
-    # OpenVINO falls back to a stub that sends nothing when its telemetry package cannot be imported.
+    # Without its telemetry package, OpenVINO uses a stub that sends nothing.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
@@ -197,7 +197,9 @@ class Op:
                     inputs, weights[0], shuffle.order, groups
                 )
             if self.kind == "successive":
-                return sk.functional.successive_depthwise_conv2d(x, *weights, stride=stride)
+                return sk.functional.successive_depthwise_conv2d(
+                    x, weights[0], weights[1], stride=stride
+                )
             return sk.functional.depthwise_conv2d(x, weights[0], stride=stride)
 
         def plain() -> Any:

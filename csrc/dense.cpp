@@ -49,6 +49,22 @@ Activation pending_activation(const Worker& worker, std::span<const Run> runs) {
   return !plain && clamps(activation) ? activation : kActivations;
 }
 
+void multiply_by_image(const Worker& worker, const Panel& panel, Run outputs) {
+  const int depth = int(panel.columns.size());
+  const Rows values{worker.scratch, 1}, results = worker.planes(outputs);
+  for_each_run(panel.runs, {0, depth},
+               [&](Run run, int at) { read_values(worker, run, {0, 1}, values.from(at)); });
+  for (int row = 0; row < outputs.count; ++row) *results[row] = Vec{};
+  const float* weights =
+      worker.shared.tensor(worker.node(outputs.value).weight) + outputs.channel * depth;
+  for (int image = 0; image < worker.images.size(); ++image) {
+    const int lane = worker.plan.graph.lanes.lane(image, 0, 0);
+    for (int k = 0; k < depth; ++k) worker.coefficients[panel.columns[k]] = (*values[k])[lane];
+    multiply_vector(weights, outputs.count, worker.coefficients, depth,
+                    reinterpret_cast<float*>(results.first) + lane, results.pitch * kLanes);
+  }
+}
+
 }  // namespace
 
 void dense_forward(const Worker& worker, int index) {
@@ -60,6 +76,10 @@ void dense_forward(const Worker& worker, int index) {
   const auto run_task = [&](const Panel& panel, Range part, const Patch& patch) {
     const Range positions = patch.positions;
     const Run outputs{index, panel.rows.begin + part.begin, part.size()};
+    if (plan.by_image) {
+      multiply_by_image(worker, panel, outputs);
+      return add_moments(worker, outputs, positions, strip, true);
+    }
     const int channels = int(panel.columns.size());
     Product product{
         worker.planes(outputs, positions), outputs.count,        worker.pointers, channels,
@@ -96,6 +116,11 @@ void dense_forward(const Worker& worker, int index) {
       product.depth = list_taps(worker, *product.phase, windows, channels,
                                 [&](int i) { return panel.columns[i]; });
       product.weight_columns = worker.offsets;
+    }
+    if (plan.finished && panel.last_for_rows) {
+      const Affine& own = worker.shared.own_affines[index];
+      product.scales = own.scale + outputs.channel, product.shifts = own.shift + outputs.channel;
+      product.activation = node.activation;
     }
     // Statistics read the results straight back.
     product.uncached = node.uncached && (node.norm != Norm::kBatch || worker.shared.backward);

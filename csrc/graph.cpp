@@ -64,7 +64,9 @@ void validate_op(const Graph& graph, int index) {
                 (node.op == Op::kDense || node.groups == sources),
             "groups do not divide the channels");
     const auto in_row = [&](int column) { return column >= 0 && column < sources / node.groups; };
-    require(int(node.columns.size()) == (node.op == Op::kDense ? sources : 0) && std::all_of(node.columns.begin(), node.columns.end(), in_row), "columns are not those of the weight");
+    require(int(node.columns.size()) == (node.op == Op::kDense ? sources : 0) &&
+                std::all_of(node.columns.begin(), node.columns.end(), in_row),
+            "columns are not those of the weight");
     const int64_t row = int64_t{sources / node.groups} * node.kernel * node.kernel;
     limit(row * channels, 1, 1 << 30, "a conv's weight count");
   } else if (node.op == Op::kSum) {

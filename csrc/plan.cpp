@@ -1,6 +1,5 @@
 #include "plan.h"
 
-
 namespace sdc {
 
 namespace {
@@ -57,7 +56,11 @@ Plan::Plan(Graph description) : graph(std::move(description)), nodes(graph.nodes
     } else {
       plan_work(index);
     }
-    plan.finished = plan.streams && !differentiable && !node.is_plain() &&
+    const auto is_plain = [&](const Run& run) { return nodes[run.value].plain; };
+    const bool can_finish =
+        (node.op == Op::kDense && !plan.by_image) ||
+        (plan.streams && std::all_of(node.sources.begin(), node.sources.end(), is_plain));
+    plan.finished = can_finish && !differentiable && !node.is_plain() &&
                     node.norm != Norm::kBatch && clamps(node.activation);
     plan.plain = plan.finished || node.is_plain();
     plan.activation = plan.finished ? kLinear : node.activation;
@@ -101,6 +104,8 @@ void Plan::plan_work(int index) {
     plan.weight_offset = trained_weights;
     if (graph.trains(node.weight)) trained_weights += int64_t{plan.weight_row} * node.channels;
   }
+  plan.by_image = dense && flat && node.grid == Grid{} && blocks == 1 &&
+                  4 * graph.pass_images <= kLanes && stage.slices() == 1;
   plan.streams = can_stream(graph, node);
   if (plan.streams) return;
   if (dense) {
@@ -177,7 +182,8 @@ void Plan::plan_panels(int index) {
         Range part{0, run.count};
         if (projection) part = part & (covered(run.value) + -run.channel);
         if (part.size() > 0) panel.runs.push_back(run.part(part));
-        for (int i = part.begin; i < part.end; ++i) panel.columns.push_back(node.columns[at + i] * node.kernel * node.kernel);
+        for (int i = part.begin; i < part.end; ++i)
+          panel.columns.push_back(node.columns[at + i] * node.kernel * node.kernel);
       });
       if (panel.runs.empty()) continue;
       if (previous && projection) previous->last_for_rows = false;

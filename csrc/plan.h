@@ -46,6 +46,9 @@ struct NodePlan {
       false;           // The op applies its own affine and activation, since no backward follows.
   bool plain = false;  // The planes hold the value itself.
   Activation activation = kLinear;  // What is left for readers to apply.
+  // A few images with 1x1 maps, as in a classifier, would leave most lanes empty, so a 1x1 conv
+  // takes them one by one.
+  bool by_image = false;
   bool streams = false;     // Takes the kernels for 3x3 depthwise convs, which need no sweep.
   bool needs_raw = false;   // The value's own gradient depends on its planes.
   bool recomputed = false;  // Backward computes the planes again.

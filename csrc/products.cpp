@@ -56,6 +56,7 @@ void multiply_rows(const Product& product, int first_row, const float* weights, 
   unroll<M>([&](auto m) SDC_INLINE_LAMBDA {
     row_weights[m] = weights + product.weight_rows[first_row + m];
   });
+  const float* next_weights = row_weights[M - 1] + depth * (M + 1);
   Clamp clamp(How == kActivating ? pending->activation : kLinear);
   in_tiles<columns_for(
       M, How == kActivating)>(0, product.pixels, [&](int64_t first, auto size) SDC_INLINE_LAMBDA {
@@ -76,6 +77,8 @@ void multiply_rows(const Product& product, int first_row, const float* weights, 
     for (int64_t k = 0; k < depth; ++k) {
       const Vec* input = inputs[k];
       const int64_t column = columns[k];
+      // With so few pixels, the weights are the stream to keep up with.
+      if (N <= 2 && M == kTallest) __builtin_prefetch(next_weights + k * M);
       Vec x[N];
       unroll<N>([&](auto n) SDC_INLINE_LAMBDA {
         x[n] = input[cells[n]];
@@ -92,6 +95,13 @@ void multiply_rows(const Product& product, int first_row, const float* weights, 
       });
     }
     if (accumulate) unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { sums[i] += output(i); });
+    if (product.scales) {
+      Clamp finish(product.activation);
+      unroll<M>([&](auto m) SDC_INLINE_LAMBDA {
+        finish.take(product.scales, product.shifts, first_row + m);
+        unroll<N>([&](auto n) SDC_INLINE_LAMBDA { sums[m * N + n] = finish(sums[m * N + n]); });
+      });
+    }
     if (kFillsCacheLines && product.uncached)
       return unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { store_uncached(&output(i), sums[i]); });
     unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA {
@@ -181,6 +191,25 @@ void multiply(const Product& product, const float* weights, bool accumulate,
                                                     accumulate, of_inputs, leads ? first : 0);
     });
   }
+}
+
+void multiply_vector(const float* weights, int rows, const float* inputs, int depth, float* results,
+                     int64_t pitch) {
+  in_tiles<4>(0, rows, [&](int first, auto size) SDC_INLINE_LAMBDA {
+    Vec sums[size] = {};
+    for (int k = 0; k < depth; k += kLanes) {
+      const int count = std::min(kLanes, depth - k);
+      const Vec x = load_first<Vec>(inputs + k, count);
+      unroll<size>([&](auto i) SDC_INLINE_LAMBDA {
+        const float* row = weights + int64_t{first + i} * depth + k;
+        __builtin_prefetch(row + size * depth);
+        sums[i] += x * load_first<Vec>(row, count);
+      });
+    }
+    float totals[size];
+    sum_each<size>(sums, totals);
+    for (int i = 0; i < size; ++i) results[(first + i) * pitch] = totals[i];
+  });
 }
 
 void correlate(const Product& product, float* weight_grads, const Pending* of_rows) {

@@ -16,6 +16,9 @@ struct Product {
   const int *weight_rows, *weight_columns;
   const Phase* phase;  // Null if cell j is j and pixel j is j.
   int pixels;
+  // If given, `multiply` takes each row through its affine and this clamp.
+  const float *scales = nullptr, *shifts = nullptr;
+  Activation activation = kLinear;
   bool uncached = false;  // The rows are written past the caches.
   bool distant = false;   // The inputs are whole planes, too large for the inner caches.
 };
@@ -35,5 +38,10 @@ void multiply(const Product& product, const float* weights, bool accumulate,
 
 // weight_grads += rows x inputs, summed over pixels and lanes.
 void correlate(const Product& product, float* weight_grads, const Pending* of_rows = nullptr);
+
+// results[i * pitch] = the dot product of `inputs` with row i of the weights, with the lanes along
+// the rows.
+void multiply_vector(const float* weights, int rows, const float* inputs, int depth, float* results,
+                     int64_t pitch);
 
 }  // namespace sdc

@@ -10,8 +10,13 @@
 #include <immintrin.h>
 #endif
 
-#define SDC_INLINE inline __attribute__((always_inline))
+// Forced inlining keeps tiles in registers, but instrumenting all of it would take minutes.
+#if defined(SDC_FOR_SANITIZERS)
+#define SDC_INLINE_LAMBDA
+#else
 #define SDC_INLINE_LAMBDA __attribute__((always_inline))
+#endif
+#define SDC_INLINE inline SDC_INLINE_LAMBDA
 
 namespace sdc {
 

@@ -6,7 +6,9 @@ namespace {
 
 constexpr int kBandRows = kRegisters == 32 ? 4 : 2;
 
-// What happens to results on their way out.
+constexpr int kSmallTile = 4;  // Pixels.
+
+// What happens to results on their way out. A node that finishes them has finished sources too.
 enum Epilogue { kStore, kMeasure, kFinish };
 
 // One channel's input and output.
@@ -21,7 +23,9 @@ struct Channel {
   float pivot = 0;
   Vec sums[2] = {};  // Of the results' distances from the pivot, and of their squares.
 
-  SDC_INLINE Vec read(int64_t p) const { return masked<Masked>(source_live, p, source(raw[p])); }
+  SDC_INLINE Vec read(int64_t p) const {
+    return masked<Masked>(source_live, p, Kind == kFinish ? raw[p] : source(raw[p]));
+  }
 
   template <int Count>
   SDC_INLINE void write(int64_t first, int64_t step, const Vec (&values)[Count]) {
@@ -119,10 +123,13 @@ struct WholeTile {
         padded[y][0] = shifted(sides.left, padded[y][W]);
         padded[y][W + 1] = shifted(sides.right, padded[y][1]);
       });
-      unroll<9 * Height * Width>([&](auto i) SDC_INLINE_LAMBDA {
-        constexpr int t = i / (Height * Width), p = i % (Height * Width);
-        const Vec value = padded[p / Width * Stride + t / 3][p % Width * Stride + t % 3];
-        results[p] = t ? results[p] + value * channel.weights[t] : value * channel.weights[t];
+      // A sum for each row of taps, since one chain of nine would leave the pipelines idle.
+      unroll<3 * Height * Width>([&](auto i) SDC_INLINE_LAMBDA {
+        constexpr int p = i / 3, ky = i % 3;
+        const Vec* row = padded[p / Width * Stride + ky] + p % Width * Stride;
+        const float* taps = channel.weights + 3 * ky;
+        const Vec sum = row[0] * taps[0] + row[1] * taps[1] + row[2] * taps[2];
+        results[p] = ky ? results[p] + sum : sum;
       });
       channel.write(block * Height * Width, 1, results);
     }
@@ -169,9 +176,11 @@ void choose_kernel(const Worker& worker, int index, const Strip& strip) {
   const int height = strip.coarse.tile_height, width = strip.coarse.tile_width;
   const bool whole = strip.fine.pixels() == strip.coarse.pixels() * Stride * Stride &&
                      strip.rows.begin % height == 0 && strip.rows.end % height == 0;
-  unroll<4>([&](auto i) {
-    constexpr int H = i / 2 + 1, W = i % 2 + 1;
-    if (whole && height == H && width == W) chosen = forward<WholeTile<Stride, H, W>, Masked, Kind>;
+  unroll<kSmallTile * kSmallTile>([&](auto i) {
+    constexpr int H = i / kSmallTile + 1, W = i % kSmallTile + 1;
+    if constexpr (H * W <= kSmallTile)
+      if (whole && height == H && width == W)
+        chosen = forward<WholeTile<Stride, H, W>, Masked, Kind>;
   });
   chosen(worker, index, strip);
 }

@@ -44,10 +44,11 @@ class FrozenChain:
     def describe(self, inputs: Sequence[Tensor]) -> Call:
         """``describe_call``, which here need only look at the inputs."""
         traits = [(x.shape, x.dtype, x.device) for x in inputs]
-        key = (autocast_dtype(inputs[0].device.type), is_channels_last(inputs[0]), *traits)
+        autocast = autocast_dtype(inputs[0].device.type)
+        key = (autocast, is_channels_last(inputs[0]), *traits)
         call = self._calls.get(key)
         if call is None:
-            call = checked_call(self.chain, [*inputs, *self.tensors], key[0], grad=False)
+            call = checked_call(self.chain, [*inputs, *self.tensors], autocast, grad=False)
             call = remember(self._calls, key, dataclasses.replace(call, frozen=True))
         return call
 

@@ -5,10 +5,10 @@ import os
 
 import pytest
 import torch
+from harness import Backend
 from hypothesis import HealthCheck, settings
 
 import sdc_kernels as sk
-from harness import Backend
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")

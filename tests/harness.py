@@ -1,5 +1,6 @@
 """Compares an executor with the definition in float64."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -61,8 +62,10 @@ def assert_chain_matches(
     operands=None,
     frozen=(),
     unused_outputs=(),
+    tolerance=TOLERANCE,
 ):
     """Checks outputs, gradients and batch statistics. `frozen` lists operands with no gradient."""
+    close = functools.partial(assert_close, tolerance=tolerance)
     operands = operands or random_operands(chain, sizes, layout)
     roles = ["input"] * chain.inputs + [slot.role for slot in chain.slots]
     trained = [i for i, r in enumerate(roles) if r not in ("mean", "variance") and i not in frozen]
@@ -79,11 +82,11 @@ def assert_chain_matches(
     with torch.no_grad():
         inferred = run_chain(chain, ours)
     for index, wanted in enumerate(expected):
-        assert_close(outputs[index], wanted, f"output {index}")
-        assert_close(inferred[index], wanted, f"output {index} under no_grad")
+        close(outputs[index], wanted, f"output {index}")
+        close(inferred[index], wanted, f"output {index} under no_grad")
     for norm, (mean, variance) in zip(norms, statistics.split(widths, 1), strict=False):
-        assert_close(norm.running_mean, mean, "mean", floor=float(variance.sqrt().norm()))
-        assert_close(norm.running_var, variance, "variance")
+        close(norm.running_mean, mean, "mean", floor=float(variance.sqrt().norm()))
+        close(norm.running_var, variance, "variance")
 
     used = [i for i, y in enumerate(expected) if i not in unused_outputs and y.requires_grad]
     if not used:
@@ -101,4 +104,4 @@ def assert_chain_matches(
         found = torch.zeros_like(wanted) if found is None else found
         cancels = float(wanted.norm()) < 0.1 * floor and roles[index] != "input"
         what = f"gradient {index} ({roles[index]})"
-        assert_close(found, wanted, what, floor=floor if cancels else 0.0)
+        close(found, wanted, what, floor=floor if cancels else 0.0)

@@ -1,13 +1,13 @@
 """Every executor against the definition, over ops, options and the edges of lanes and tiles."""
 
+import chains
 import pytest
 import torch
+from chains import BATCH, FIXED, RELU, SILU, depthwise, single
+from harness import LAYOUTS, assert_chain_matches
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import chains
-from chains import BATCH, FIXED, RELU, SILU, depthwise, single
-from harness import LAYOUTS, assert_chain_matches
 from sdc_kernels.chain import Activation, Conv, Mean, Norm, Pool, Sum, Upsample
 
 
@@ -60,7 +60,7 @@ def test_spare_lanes_are_not_counted(backend, batch):
     if backend.interpreted and batch not in (1, 17):
         pytest.skip("lanes are the C++ executor's concern")
     for stride in (1, 2):
-        assert_chain_matches(backend, chains.sdc(3, stride, activation=SILU), [(batch, 3, 5, 7)])
+        assert_chain_matches(backend, chains.sdc(6, stride, activation=SILU), [(batch, 6, 5, 7)])
 
 
 @pytest.mark.parametrize("width", [1, 2, 3, 4, 5, 6, 7, 8, 13, 17, 27, 75])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -70,9 +70,17 @@ def would_lose(call: Call) -> str | None:
     return None
 
 
+def _check_storage(tensors: Iterable[Tensor]) -> None:
+    """The bindings catch a freed storage by its null address, but not once an offset is added."""
+    for tensor in filter(Tensor.storage_offset, tensors):
+        if not tensor.untyped_storage().nbytes():
+            raise ValueError("a tensor's storage has been freed")
+
+
 def _image_capsule(x: Tensor | None, channels_last: bool) -> Any:
     if x is None:
         return None
+    _check_storage([x])
     _, channel_stride, _, column_stride = x.stride()
     if x.dtype == torch.float16 or x.is_neg() or 1 not in (channel_stride, column_stride):
         x = pool.empty(x.shape, _native_dtype(x.dtype), channels_last).copy_(x.detach())
@@ -82,6 +90,7 @@ def _image_capsule(x: Tensor | None, channels_last: bool) -> Any:
 def _tensor_capsules(plan: Plan, call: Call, tensors: Sequence[Tensor]) -> Any:
     if plan.frozen_tensors is not None:
         return plan.frozen_tensors
+    _check_storage(tensors)
     if call.tensor_dtypes != {torch.float32}:
         tensors = [tensor.detach().float() for tensor in tensors]
     capsules = plan.module.Tensors(map(to_dlpack, map(Tensor.contiguous, tensors)))

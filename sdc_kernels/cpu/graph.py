@@ -147,7 +147,9 @@ class _Wiring(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _wiring(inputs: int, links: tuple[Link, ...], outputs: tuple[int, ...], widths: tuple[int, ...]) -> _Wiring:
+def _wiring(
+    inputs: int, links: tuple[Link, ...], outputs: tuple[int, ...], widths: tuple[int, ...]
+) -> _Wiring:
     """Goes channel by channel, so it is worked out once for all batch and image sizes."""
     origins = channel_origins(Chain(inputs, links, outputs), [Shape(1, w, 1, 1) for w in widths])
     stored = {v: link for v, link in enumerate(links, inputs) if not isinstance(link.op, Gather)}

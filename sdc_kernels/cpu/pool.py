@@ -100,7 +100,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False)
     if size < SMALLEST:
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
         if POISON:
-            tensor.untyped_storage().fill_(0xFF)
+            tensor.fill_(math.nan if dtype.is_floating_point else 0xFF)
         return tensor
     block = borrow(size)
     lease = memoryview(block)[:size]

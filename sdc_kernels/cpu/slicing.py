@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from math import ceil
 
-from .caches import cycles_per_move
+from . import costs
 from .graph import Graph, Kind, Node, Stage
 
 ROW_TILE = 6
@@ -53,7 +53,7 @@ def choose_slices(graph: Graph, stage: Stage, lanes: int) -> None:
     held = 4 * lanes * (1.7 if training else 0.8)
 
     def per_move(vectors: float) -> float:
-        return cycles_per_move(vectors * held, graph.teams, graph.members)
+        return costs.cycles_per_move(vectors * held, graph.teams, graph.members)
 
     def cycles(cuts: list[int]) -> float:
         count = len(cuts) - 1
@@ -74,7 +74,7 @@ def choose_slices(graph: Graph, stage: Stage, lanes: int) -> None:
         choices.append([group * span + edge for group in range(groups) for edge in edges] + [width])
     largest = LARGEST_SLICE_BYTES / (wide * 4 * lanes * graph.teams)
     allowed = [cuts for cuts in choices if width / (len(cuts) - 1) <= largest]
-    stage.cuts = min(allowed or choices[-1:], key=cycles)
+    stage.cuts = costs.cheapest(allowed or choices[-1:], cycles)
     held_bytes = wide * width / (len(stage.cuts) - 1) * 4 * lanes * graph.teams
     for node in sliced:
         node.uncached = held_bytes > UNCACHED_BYTES

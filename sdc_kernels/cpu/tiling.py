@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 from math import ceil
 
-from .caches import L1_BYTES, cycles_per_move
+from . import costs
 from .graph import Graph, Grid, Kind, Node, NormKind, Run, Stage
 
 # Rough costs in cycles, per vector unless they say otherwise.
@@ -99,9 +99,11 @@ def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) ->
             # A stage's input and output, a few slices between them, and the tensors in transit.
             held = min(2 * level.widest_whole + 24, level.channels) + level.transposed
             held *= vectors * vector * (1 + training)
-            each = level.cycles + (level.channels + 3 * level.whole + 3 * level.transposed) * cycles_per_move(held, teams, threads // teams)
+            each = level.cycles + (
+                level.channels + 3 * level.whole + 3 * level.transposed
+            ) * costs.cycles_per_move(held, teams, threads // teams)
             each += level.channels * MASK * (vectors * lanes != images * grid.height * grid.width)
-            each += level.windows * LONG_ROWS * (8 * width * vector > L1_BYTES)
+            each += level.windows * LONG_ROWS * (8 * width * vector > costs.L1_BYTES)
             stretch = height * width if tiles[1] == 1 else width
             squares = 1 if channels_last else ceil(stretch / lanes) * lanes / stretch
             each += level.transposed * (TRANSPOSE * squares + STRETCH / stretch)
@@ -122,7 +124,7 @@ def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) ->
             if at_once:
                 sizes = {ceil(graph.batch / n) for n in range(1, threads + 1) if threads % n == 0}
             choices += [((down, across), size) for size in sorted(sizes)]
-    graph.tiles, graph.pass_images = min(choices, key=lambda choice: cycles(*choice))
+    graph.tiles, graph.pass_images = costs.cheapest(choices, lambda choice: cycles(*choice))
 
 
 def apply_tiles(graph: Graph) -> None:

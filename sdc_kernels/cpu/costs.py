@@ -6,6 +6,11 @@ with it every bit of a result, depends only on the call, the instruction set and
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+Choice = TypeVar("Choice")
+
 L1_BYTES, L2_BYTES, L3_BYTES, L3_BYTES_PER_THREAD = 32 << 10, 1 << 20, 28 << 20, 3 << 20
 L1_MISS, L2_MISS, L3_MISS = 0.2, 1.0, 4.0
 """Cycles per vector that arithmetic does not hide."""
@@ -22,3 +27,8 @@ def cycles_per_move(size: float, teams: int, members: int) -> float:
         + L2_MISS * _missed(size / members, L2_BYTES)
         + L3_MISS * _missed(size * teams, max(L3_BYTES, L3_BYTES_PER_THREAD * teams * members))
     )
+
+
+def cheapest(choices: Sequence[Choice], cycles: Callable[[Choice], float]) -> Choice:
+    """Every choice gives right results, which the tests check by picking at random instead."""
+    return min(choices, key=cycles)

@@ -1,0 +1,231 @@
+"""The C++ executor under schedules picked at random, on chains of random structure."""
+
+import random
+
+import chains
+import pytest
+import sdc_models
+import torch
+from harness import LAYOUTS, assert_chain_matches, assert_close, random_operands
+
+import sdc_kernels as sk
+from sdc_kernels import reference
+from sdc_kernels.call import describe_call
+from sdc_kernels.chain import Activation, Chain, Conv, Gate, Gather, Link, Mean, Pool, Sum, Upsample
+from sdc_kernels.cpu import costs, executor, isa, schedule, slicing
+from sdc_kernels.function import run_chain
+from sdc_kernels.shapes import channel_origins, value_shapes
+
+ACTIVATIONS = [Activation.NONE, Activation.RELU, Activation.RELU6, Activation.SILU]
+
+
+@pytest.fixture
+def threads(monkeypatch):
+    """Sets the thread count, and lets even the smallest chain use it."""
+    monkeypatch.setattr(schedule, "MACS_PER_THREAD", 1)
+    return lambda count: monkeypatch.setattr(torch, "get_num_threads", lambda: count)
+
+
+def shuffle_schedules(rng, monkeypatch):
+    monkeypatch.setattr(costs, "cheapest", lambda choices, cycles: rng.choice(choices))
+    monkeypatch.setattr(slicing, "CHEAP_MACS", rng.choice([0, 50]))
+    monkeypatch.setattr(slicing, "UNCACHED_BYTES", rng.choice([0, 1 << 30]))
+    monkeypatch.setattr(slicing, "ROW_TILE", rng.choice([1, 6]))
+
+
+def random_link(rng, shapes, norms):
+    source = len(shapes) - 1 if rng.random() < 0.75 else rng.randrange(len(shapes))
+    shape = shapes[source]
+    channels, kernel, stride = (
+        shape.channels,
+        rng.choice([3, 3, 3, 1, 2, 5]),
+        rng.choice([1, 1, 1, 2, 3]),
+    )
+    padding = rng.choice([kernel // 2] * 4 + ["same", 0])
+    groups = rng.choice([g for g in (1, 2, 3) if channels % g == 0])
+    others = [v for v, other in enumerate(shapes) if v != source]
+    alike = [v for v in others if shapes[v][2:] == shape[2:]]
+    sources = (source,)
+    kind = rng.choice(
+        ["depthwise"] * 4 + ["pointwise"] * 4 + ["dense", "pool", "join", "join", "other"]
+    )
+    if kind == "depthwise":
+        op = Conv(
+            channels * rng.choice([1, 1, 1, 2]),
+            kernel,
+            stride,
+            padding,
+            channels,
+            rng.random() < 0.3,
+        )
+    elif kind in ("pointwise", "dense"):
+        window = (kernel, stride, padding) if kind == "dense" else (1, 1, 0)
+        op = Conv(groups * rng.randint(2, 9), *window, groups, rng.random() < 0.3)
+    elif kind == "pool":
+        op = Pool(rng.choice(["avg", "max"]), kernel, stride, kernel // 2)
+    elif kind == "other":
+        op = rng.choice([Mean(), Sum(), Upsample(2)])
+    elif gates := [v for v in others if shapes[v][1:] == (channels, 1, 1) and shape[2:] != (1, 1)]:
+        op, sources = Gate(), (source, rng.choice(gates))
+    elif same := [v for v in alike if shapes[v].channels == channels and rng.random() < 0.7]:
+        op, sources = Sum(), (source, rng.choice(same))
+    else:
+        sources = (source, *rng.sample(alike, min(len(alike), 1)))
+        total = sum(shapes[v].channels for v in sources)
+        order = rng.choice([None, tuple(rng.sample(range(total), rng.randint(2, total)))])
+        return Link(Gather(order), sources)
+    # Statistics of a few values would magnify rounding past the tolerance.
+    enough = shape.batch * (1 if op == Mean() else shape.height * shape.width / stride**2) >= 12
+    return Link(op, sources, rng.choice(norms) if enough else None, rng.choice(ACTIVATIONS))
+
+
+def random_chain(rng):
+    size = (
+        rng.choice([1, 2, 3, 5, 16, 19]),
+        rng.choice([2, 3, 6, 18]),
+        rng.randint(1, 18),
+        rng.randint(1, 18),
+    )
+    sizes = [size] * rng.choice([1, 1, 2])
+    norms = rng.choice(
+        [[None], [None, chains.FIXED], [None, chains.FIXED, chains.BATCH, chains.BATCH]]
+    )
+    links, shapes = (
+        [],
+        value_shapes(Chain(len(sizes), (Link(Sum(), (0,)),), (len(sizes),)), sizes)[:-1],
+    )
+    for _ in range(rng.randint(2, 9)):
+        while True:
+            link = random_link(rng, shapes, norms)
+            chain = Chain(len(sizes), (*links, link), (len(shapes),))
+            try:
+                grown = value_shapes(chain, sizes)
+            except ValueError:
+                continue
+            origins = channel_origins(chain, grown)
+            read = [origin for source in link.sources for origin in origins[source]]
+            if len(set(read)) == len(read) and grown[-1].channels <= 60 and grown[-1].height <= 40:
+                break
+        links, shapes = [*links, link], grown
+    outputs = {len(shapes) - 1, rng.randrange(len(sizes), len(shapes))}
+    return Chain(len(sizes), tuple(links), tuple(outputs)), sizes
+
+
+def is_well_conditioned(backend, chain, sizes, **options):
+    """Whether eager fp32 itself passes, with room to spare. A random chain need not."""
+    try:
+        with sk.use_backend("reference"):
+            assert_chain_matches(backend, chain, sizes, tolerance=2e-6, **options)
+    except AssertionError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_chains_under_random_schedules(cpu_backend, seed, threads, monkeypatch):
+    checked = 0
+    for case in range(40 * seed, 40 * seed + 40):
+        rng = random.Random(case)
+        torch.manual_seed(case)
+        chain, sizes = random_chain(rng)
+        shuffle_schedules(rng, monkeypatch)
+        threads(rng.choice([1, 2, 2, 3, 4]))
+        operands = random_operands(chain, sizes, rng.choice(LAYOUTS))
+        frozen = [i for i in range(len(operands)) if rng.random() < 0.15]
+        options = {"operands": operands, "frozen": frozen, "grad_layout": rng.choice(LAYOUTS)}
+        if is_well_conditioned(cpu_backend, chain, sizes, **options):
+            print(case, chain, sizes)
+            assert_chain_matches(cpu_backend, chain, sizes, **options)
+            checked += 1
+    assert checked >= 30
+
+
+@pytest.mark.parametrize("count", [8, 16, 64])
+@pytest.mark.parametrize("batch", [2, 40])
+def test_many_threads_give_right_results(cpu_backend, count, batch, threads):
+    threads(count)
+    chain = chains.sdc(12, 2, activation=chains.SILU, expansion=6)
+    assert_chain_matches(cpu_backend, chain, [(batch, 12, 16, 16)])
+
+
+@pytest.mark.parametrize("count", [8, 16, 64])
+@pytest.mark.parametrize(
+    ("name", "batch"),
+    [
+        ("sdcnet_s", 128),
+        ("sdcnet_l", 128),
+        ("sdcnet_is", 32),
+        ("sdcnet_btd", 8),
+        ("dpdnet", 128),
+        ("psdnet50", 128),
+    ],
+)
+def test_the_networks_split_evenly(name, batch, count, monkeypatch):
+    calls = []
+
+    def note(call):
+        calls.append(call)
+        raise StopIteration
+
+    monkeypatch.setattr(executor, "cannot_serve", note)
+    with pytest.raises(StopIteration):
+        sdc_models.create_model(name)(torch.empty(batch, *sdc_models.get_config(name).input_shape))
+    plan = executor.Plan(calls[0], isa.current(), count)
+    graph = plan.graph
+    assert graph.teams * graph.members == count
+    total = longest = 0
+    for node, loads in zip(graph.nodes[graph.inputs :], plan.native.thread_loads(), strict=True):
+        cycles = (node.macs + 8) * node.channels * node.grid.tile_height * node.grid.tile_width
+        total, longest = total + cycles, longest + cycles * max(loads) * len(loads) / sum(loads)
+    evenness = total / longest * batch / (graph.teams * graph.pass_images)
+    print(f"{name}, {count} threads: {graph.teams} teams, {evenness:.0%} even")
+    assert evenness > 0.85
+
+
+def gradients(chain, operands):
+    leaves = [tensor.clone().requires_grad_() for tensor in operands]
+    (y,) = run_chain(chain, leaves)
+    return y, *torch.autograd.grad(y, leaves, y.detach().cos())
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_thread_count_gives_the_same_bits_every_time(cpu_backend, count, threads):
+    threads(count)
+    operands = random_operands(chains.sdc(12, 2), [(37, 12, 9, 9)])
+    first, *others = (gradients(chains.sdc(12, 2), operands) for _ in range(5))
+    assert all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
+
+
+def test_settings_may_change_between_forward_and_backward(threads, monkeypatch):
+    chain = chains.sdc(6)
+    operands = [t.requires_grad_() for t in random_operands(chain, [(19, 6, 5, 5)])]
+    threads(2)
+    with sk.use_backend("cpu"):
+        (y,) = run_chain(chain, operands)
+    before = torch.autograd.grad(y.sum() + y.square().sum(), operands, retain_graph=True)
+    threads(3)
+    monkeypatch.setenv("SDC_KERNELS_ISA", "generic")
+    after = torch.autograd.grad(y.sum() + y.square().sum(), operands)
+    assert all(map(torch.equal, before, after))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_large_tensors_written_past_the_caches(cpu_backend, layout):
+    assert_chain_matches(cpu_backend, chains.successive(32), [(17, 32, 64, 64)], layout)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_bfloat16_is_rounded_as_pytorch_rounds_it(cpu_backend, layout):
+    chain = chains.single(chains.depthwise(19, kernel=1))
+    x, weight = (t.bfloat16() for t in random_operands(chain, [(3, 19, 5, 7)], layout))
+    x[0, 0, 0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    (y,) = run_chain(chain, [x, weight])
+    expected = (x.float() * weight.float().view(1, -1, 1, 1)).bfloat16()
+    torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_channel_read_twice_is_left_to_pytorch():
+    chain = Chain(1, (Link(Sum(), (0, 0)), Link(chains.depthwise(3), (1,))), (2,))
+    operands = random_operands(chain, [(2, 3, 4, 4)])
+    assert "twice" in executor.cannot_serve(describe_call(chain, operands))
+    assert_close(run_chain(chain, operands)[0], reference.run(chain, operands)[0][0])
