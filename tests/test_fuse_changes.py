@@ -221,7 +221,7 @@ def test_global_hooks_fire():
 
 
 class Keeper(nn.Module):
-    penalty, calls = None, 0
+    penalty, calls = 0.0, 0
 
     def forward(self, x):
         self.penalty, self.calls = x.square().mean(), self.calls + 1
@@ -245,10 +245,10 @@ def or_zero(value):
 
 
 SET_MEANWHILE = [
-    lambda self, x: self.b(self.keeper(x)) + or_zero(self.keeper.penalty),
+    lambda self, x: self.b(self.keeper(x)) + self.keeper.penalty,
     lambda self, x: self.b(self.keeper(x)) * self.keeper.calls,
-    lambda self, x: self.b(self.a(x)) + or_zero(self.tap),
-    lambda self, x: self.b(self.a(x)) + or_zero(getattr(self, "late", None)),
+    lambda self, x: self.b(self.a(x)) + (0 if self.tap is None else self.tap),
+    lambda self, x: self.b(self.a(x)) + getattr(self, "late", 0),
     lambda self, x: self.adds(self.b(self.a(x))),
     reads_an_alias,
 ]

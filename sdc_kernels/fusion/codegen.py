@@ -16,7 +16,7 @@ Statement = tuple[Node, Sequence[Node] | None]
 class _Writer:
     def __init__(self) -> None:
         self.names: dict[Node, str] = {}
-        self.constants: dict[str, Any] = {"__name__": "sdc_kernels_plan"}
+        self.constants: dict[str, Any] = {}
 
     def text(self, value: Any) -> str:
         kind = type(value)

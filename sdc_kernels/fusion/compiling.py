@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from .. import compiled
 from .guard import has_global_hooks, has_hooks
-from .install import FusedForward
+from .install import FORWARDS, FusedForward
 from .plan import Plan
 from .sandbox import class_attribute
 from .segments import Segment
@@ -53,16 +53,20 @@ class _CompiledPlan:
             elif name == "cell_contents" and _is_setting(value):
                 self.run = None  # Dynamo guards a closure's variable only by tracing its function.
             elif getattr(read, "func", None) is class_attribute and _is_setting(value):
-                self.members.append((read.args[0][0], name))  # type: ignore[attr-defined]
+                # Dynamo in torch 2.11 guards a class's attribute only when read from an instance.
+                cls = read.args[0][0]  # type: ignore[attr-defined]
+                instances = [module for module in modules.values() if type(module) is cls]
+                self.members += [(holder, name) for holder in (cls, *instances)]
         tensors = plan.guard.tensors
         places = zip(tensors.spaces, tensors.names, tensors(), strict=True)
         self.entries += [(space, name) for space, name, tensor in places if tensor is None]
-        self.unhooked = [module for module in modules.values() if not has_hooks(module)]
+        unhooked = [module for module in modules.values() if not has_hooks(module)]
+        self.hooks = [hooks for m in unhooked for hooks in (m._forward_hooks, m._forward_pre_hooks)]
 
     def is_current(self) -> bool:
         """Always true while compiling. Dynamo turns what this reads into guards."""
         others = [space.get(name) for space, name in self.entries]
-        others += [getattr(cls, name) for cls, name in self.members]
+        others += [getattr(holder, name) for holder, name in self.members]
         current = _rely_on(
             [getattr(module, name) for module, name in self.constants],
             [value if value is None else compiled.concrete(value) for value in others],
@@ -73,8 +77,8 @@ class _CompiledPlan:
                 current = current and child is known
         for module, name, function in self.functions:
             current = current and getattr(module, name) == function
-        for module in self.unhooked:
-            current = current and not (module._forward_hooks or module._forward_pre_hooks)
+        for hooks in self.hooks:
+            current = current and len(hooks) == 0
         return current
 
 
@@ -96,8 +100,9 @@ def _is_setting(value: Any) -> bool:
 
 
 @torch.compiler.assume_constant_result
-def _plan_name(forward: FusedForward, signature: Signature) -> str:
+def _plan_name(key: str, signature: Signature) -> str:
     """Keeps a plan in an attribute, which is something that Dynamo can follow and guard."""
+    forward = FORWARDS[key]
     for name, kept in vars(forward).items():
         suits = isinstance(kept, _CompiledPlan) and kept.plan.signature == signature
         if suits and kept.plan.guard.holds():
@@ -114,7 +119,7 @@ def run_compiling(forward: FusedForward, args: tuple[Any, ...], kwargs: dict[str
     numbers = [value for value in values if type(value) in (int, float)]
     description = None if numbers or has_global_hooks() else describe_arguments(values, tensors)
     if description is not None:
-        kept = getattr(forward, _plan_name(forward, (description, *kwargs)))
+        kept = getattr(forward, _plan_name(forward.key, (description, *kwargs)))
         if kept.is_current() and kept.run is not None:
             return kept.run(*tensors)
     return type(forward.module).forward(forward.module, *args, **kwargs)

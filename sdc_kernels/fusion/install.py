@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -19,6 +20,8 @@ Model = TypeVar("Model", bound=nn.Module)
 PLANS_KEPT = 8
 FREE_PLANS, CALLS_PER_PLAN = 32, 100
 """Past its free plans, a module that keeps changing earns a new one only this often."""
+FORWARDS: weakref.WeakValueDictionary[str, FusedForward] = weakref.WeakValueDictionary()
+"""By key, since Dynamo in torch 2.11 can hand only constants to code outside it."""
 
 
 class FusedForward(Override):
@@ -26,6 +29,8 @@ class FusedForward(Override):
 
     def __init__(self, module: nn.Module, frozen: bool) -> None:
         self.module, self.frozen = module, frozen
+        self.key = str(id(self))
+        FORWARDS[self.key] = self
         self.is_sealed = False
         """No code but the forward itself can reach the module."""
         self.plans: list[Plan] = []
