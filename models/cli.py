@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import io
 import json
+import math
+import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
 INTERRUPTED = 130
+LARGEST_FLOAT32 = 3.4e38
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # For names that it cannot encode.
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
@@ -24,6 +30,14 @@ class _Commands(click.Group):
             ctx.exit(INTERRUPTED)
 
 
+class _Number(click.FloatRange):
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        number = super().convert(value, param, ctx)
+        if math.isnan(number) or number > LARGEST_FLOAT32:
+            self.fail(f"{value} is not a finite float32", param, ctx)
+        return number
+
+
 def _pairs(_ctx: object, _parameter: object, given: tuple[str, ...]) -> dict[str, str] | None:
     if any("=" not in pair for pair in given):
         raise click.BadParameter("write each as NAME=VALUE")
@@ -32,7 +46,7 @@ def _pairs(_ctx: object, _parameter: object, given: tuple[str, ...]) -> dict[str
 
 _existing = click.Path(exists=True, path_type=Path)
 _positive = click.IntRange(min=1)
-_fraction = click.FloatRange(0, 1, max_open=True)
+_fraction = _Number(0, 1, max_open=True)
 _checkpoint = click.argument("checkpoint", type=_existing)
 _dataset = click.option(
     "--dataset",
@@ -73,11 +87,11 @@ def sdc() -> None:
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), help="For weights, splits and batches.")
 @click.option("--val-fraction", type=_fraction, help="Held out where there is no validation set.")
 @click.option("--batch-size", type=_positive, help="Over all processes together.")
-@click.option("--lr", type=click.FloatRange(0, min_open=True), help="The first learning rate.")
+@click.option("--lr", type=_Number(0, min_open=True), help="The first learning rate.")
 @click.option("--schedule", type=click.Choice(["cosine", "step"]), help="How that rate falls.")
 @click.option("--momentum", type=_fraction, help="Of SGD.")
 @click.option("--nesterov/--no-nesterov", default=None, help="Nesterov's form of momentum.")
-@click.option("--weight-decay", type=click.FloatRange(0), help="On all weights.")
+@click.option("--weight-decay", type=_Number(0), help="On all weights.")
 @click.option("--pad", type=click.IntRange(0, 256), help="Pixels added before each random crop.")
 @click.option("--flip/--no-flip", default=None, help="Mirror half of the training images.")
 @click.option("--normalise/--no-normalise", default=None, help="Standardise each channel.")

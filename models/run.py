@@ -27,6 +27,7 @@ from .settings import Settings, new_settings, resumed_settings
 from .training import Trainer
 
 SECONDS_BETWEEN_PLOTS = 30
+MAX_INPUT_SIZE = 4096
 
 
 def _plain_preprocessing(config: NetworkConfig, dataset: str) -> catalogue.Preprocessing:
@@ -36,6 +37,8 @@ def _plain_preprocessing(config: NetworkConfig, dataset: str) -> catalogue.Prepr
         raise ValueError(f"in_channels must be 1 or 3 for images and 4 for MRI, not {channels}")
     if scans:
         return brats.MriPreprocessing()
+    if config.input_size > MAX_INPUT_SIZE:
+        raise ValueError(f"input_size may be at most {MAX_INPUT_SIZE}, not {config.input_size}")
     grey = channels == 1 or dataset in catalogue.GREY
     return ImagePreprocessing(config.input_size, grey, (0.0,) * channels, (1.0,) * channels)
 
@@ -169,8 +172,8 @@ def train(flags: Mapping[str, Any], out: Path | None, resume: bool) -> None:
                 console.print("there is nothing to resume, so this is a new run")
             state, data = _begin(flags, runtime)
         settings = state.settings
-        if "val" in data.splits:
-            data.splits["val"].load()  # A damaged file should stop the run now, not an epoch on.
+        for split in data.splits.values():
+            split.load()  # A damaged file should stop the run now, not when training is over.
         runtime = runtime._replace(device=choose_device(settings.device))
         trainer = Trainer(state, data, runtime)
         folder = folder or runtime.from_first_rank(lambda: make_folder(settings))

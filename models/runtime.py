@@ -69,7 +69,8 @@ def choose_device(name: str) -> torch.device:
     if name == "cuda":
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     try:
-        device = torch.empty(0, device=name).device
+        probe = torch.zeros(1, device=name)
+        device, _ = probe.device, probe.item()
     except (AssertionError, ImportError, RuntimeError) as error:
         raise ValueError(f"cannot use device {name}: {str(error).splitlines()[0]}") from error
     if device.type == "cuda":

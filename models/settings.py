@@ -71,6 +71,8 @@ def _parse_option(name: str, text: str, current: object) -> object:
         if isinstance(current, tuple) or name == "groups":
             numbers = tuple(int(part) for part in text.strip("()[] ").split(","))
             return numbers[0] if name == "groups" and len(numbers) == 1 else numbers
+        if isinstance(current, float) and not math.isfinite(float(text)):
+            raise ValueError(text)
         return type(current)(text)  # type: ignore[call-arg]
     except (KeyError, ValueError):
         raise ValueError(f"option {name} takes a value like {current}, not {text!r}") from None

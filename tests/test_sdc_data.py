@@ -117,6 +117,23 @@ def test_imagenets_validation_images_are_its_test_set(tmp_path):
     assert sizes(data) == {"train": 4, "val": 2, "test": 6}
 
 
+@pytest.mark.parametrize(
+    "folders", [("training_set", "test_set"), ("seg_train/seg_train", "seg_test/seg_test")]
+)
+def test_splits_with_longer_names_are_not_taken_for_classes(tmp_path, folders):
+    for count, folder in enumerate(folders, 1):
+        write_pictures(tmp_path / folder, count)
+    data = load(None, tmp_path)
+    assert (data.classes, sizes(data)) == (["blue", "green", "red"], {"train": 3, "test": 6})
+
+
+def test_two_folders_for_one_split_are_refused(tmp_path):
+    for folder in "train", "val", "validation":
+        write_pictures(tmp_path / folder, 1)
+    with pytest.raises(ValueError, match="could each be the val split"):
+        load(None, tmp_path)
+
+
 def test_a_folder_is_split_by_seed_within_each_class(tmp_path):
     write_pictures(tmp_path)
 

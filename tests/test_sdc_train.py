@@ -310,3 +310,32 @@ def test_two_ranks_train_one_model_and_count_each_image_once(tmp_path):
         alone = run_json("eval", "run", "--split", split, "--device=cpu")
         assert result[f"{split}_count"] == alone["count"] == count
         assert result[f"{split}_loss"] == pytest.approx(alone["loss"], rel=1e-4)
+
+
+def test_a_damaged_test_image_is_named_before_training(tmp_path):
+    for split in "train", "test":
+        write_pictures(tmp_path / "set" / split, 2)
+    (tmp_path / "set/test/red/0.png").write_bytes(b"")
+    assert "0.png" in refused("train", *TINY, "--data", tmp_path / "set", "--out", tmp_path / "run")
+    assert not (tmp_path / "run/last.pt").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_folder_whose_name_is_not_utf8(tmp_path):
+    folder = write_pictures(tmp_path / os.fsdecode(b"caf\xe9"), 2)
+    assert "caf" in run("train", *TINY, "--data", folder, "--out", tmp_path / "run", "--epochs=1")
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        (["--lr=1e39"], 2, "not a finite float32"),
+        (["--val-fraction=nan"], 2, "not a finite float32"),
+        (["--model=dpdnet", "--option=width=inf"], 1, "option width"),
+        (["--option=input_size=1000000"], 1, "at most 4096"),
+        (["--device=meta"], 1, "cannot use device meta"),
+        (["--dataset="], 1, "must not be empty"),
+    ],
+)
+def test_flags_beyond_their_limits(tmp_path, flags, status, message):
+    assert message in invoke("train", "--out", tmp_path, *flags, status=status).stderr

@@ -51,6 +51,8 @@ def find_source(dataset: str | None, data: str | None) -> Source:
     """Makes sense of ``--dataset`` and ``--data``."""
     if dataset is None and data is None:
         return Source("digits", None)
+    if "" in (dataset, data):
+        raise ValueError("--dataset and --data must not be empty")
     spellings = {name.replace("-", ""): name for name in DEFAULTS}
     name = spellings.get((dataset or "").lower().replace("-", "").replace("_", ""))
     if name is None:

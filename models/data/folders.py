@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from pathlib import Path
 
@@ -34,13 +35,33 @@ def _files_by_class(folder: Path) -> dict[str, list[Path]]:
     return found
 
 
+def _unwrapped(folder: Path) -> Path:
+    """Unpacking an archive often leaves ``NAME/NAME/...``."""
+    inner = folder / folder.name
+    return inner if _subfolders(folder) == [inner] and _subfolders(inner) else folder
+
+
+def _split_named(folder: Path) -> str | None:
+    """Such as "train", for ``Train``, ``training_set`` or ``seg_train``."""
+    words = re.findall("[a-z]+", folder.name.lower())
+    return next((_SPLIT_NAMES[word] for word in words if word in _SPLIT_NAMES), None)
+
+
 def _split_folders(root: Path) -> dict[str, Path]:
-    named = [(_SPLIT_NAMES.get(path.name.lower()), path) for path in _subfolders(root)]
-    splits = {split: path for split, path in named if split}
+    root = _unwrapped(root)
+    named = {path: split for path in _subfolders(root) if (split := _split_named(path))}
+    exact = {path: split for path, split in named.items() if path.name.lower() in _SPLIT_NAMES}
+    # Longer names count only as a set, since "test_tube" alone is more likely a class.
+    if "train" in exact.values() or not {"train"} < set(named.values()):
+        named = exact
     # A folder named "train" that holds pictures, but no classes, is a class of vehicles.
-    if any(image_files(inner) for path in splits.values() for inner in _subfolders(path)):
-        return splits
-    return {"train": root}
+    if not any(image_files(inner) for path in named for inner in _subfolders(path)):
+        return {"train": root}
+    splits: dict[str, Path] = {}
+    for path, split in named.items():
+        if splits.setdefault(split, path) != path:
+            raise ValueError(f"{splits[split]} and {path} could each be the {split} split")
+    return {split: _unwrapped(path) for split, path in splits.items()}
 
 
 def class_folders(
