@@ -129,11 +129,11 @@ class RandomChain:
         )
 
     def __str__(self) -> str:
-        mode = (
-            f"{'training' if self.training else 'inference'} {'bf16' if self.bfloat16 else 'fp32'}"
-        )
+        mode = "training" if self.training else "inference"
+        mode += " bf16" if self.bfloat16 else " fp32"
+        shape = "x".join(map(str, self.shape))
         options = " ".join(f"{name}={value}" for name, value in self.options.items())
-        return f"{self.kind} {self.interface} {'x'.join(map(str, self.shape))} {self.layout} {mode} {options}"
+        return f"{self.kind} {self.interface} {shape} {self.layout} {mode} {options}"
 
     def contenders(self) -> list[str]:
         return [f"fused-{self.layout}", "eager-nhwc", "eager-nchw"]

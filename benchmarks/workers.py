@@ -8,6 +8,7 @@ import os
 import re
 import time
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -32,12 +33,21 @@ _steps: dict[str, Step] = {}
 
 class Worker:
     def __init__(self, environment: dict[str, str]) -> None:
+        self._environment = environment
+        self._start()
+
+    def _start(self) -> None:
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        with mock.patch.dict(os.environ, environment):
+        with mock.patch.dict(os.environ, self._environment):
             self(forget)
 
     def __call__(self, function: Any, *arguments: Any) -> Any:
-        return self._pool.submit(function, *arguments).result()
+        try:
+            return self._pool.submit(function, *arguments).result()
+        except BrokenProcessPool as error:
+            # PyTorch's bfloat16 convs crash on a few shapes. Only that benchmark should fail.
+            self._start()
+            raise RuntimeError(f"the worker with settings {self._environment} died") from error
 
     def close(self) -> None:
         self._pool.shutdown()

@@ -193,11 +193,8 @@ void dense_backward(const Worker& worker, int index) {
       if (!direct) deposit(worker, run, positions, written);
     };
     for_each_run(panel.runs, part, [&](Run run, int at) {
-      const int chunks = int(ceil_div(run.count, kDenseChunk));
-      for (int i = 0; i < chunks; ++i) {
-        const Range chunk = Range{0, run.count}.part(i, chunks);
-        run_chunk(run.part(chunk), at + chunk.begin);
-      }
+      in_even_parts(run.count, kDenseChunk,
+                    [&](Range chunk) { run_chunk(run.part(chunk), at + chunk.begin); });
     });
   };
   const auto columns = [](const Panel& panel) { return int(panel.columns.size()); };

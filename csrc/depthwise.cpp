@@ -1,6 +1,7 @@
 // Ops that slide over each channel on its own: depthwise convs, pools and upsampling.
 #include <cmath>
 
+#include "filters.h"
 #include "products.h"
 
 namespace sdc {
@@ -56,6 +57,19 @@ class Slide {
             &phase,          int(phase.pixels.size())};
   }
 
+  // row (+)= the window under one channel's weights, for the pixels of one phase.
+  void filter(const Patch& patch, const Phase& phase, const Vec* window, int channel, Vec* row,
+              bool accumulate) const {
+    const Stencil& stencil = sweep.stencil();
+    const bool whole_rows = !stencil.transposed || stencil.stride == 1;
+    if (whole_rows && filters_by_row(node.kernel, node.stride) && stencil.to.tile_width > 2) {
+      filter_rows({*patch.window, stencil.to.tile_width, node.kernel, node.stride, accumulate},
+                  window, weights(channel), row);
+    } else {
+      multiply(product(phase, window, row), weights(channel), accumulate);
+    }
+  }
+
   const Worker& worker;
   const Node& node;
   const NodePlan& plan;
@@ -105,7 +119,7 @@ void depthwise_forward(const Worker& worker, int index) {
   slide.for_each_patch(padding, slide.chunk, [&](Run run, int at, const Patch& patch) {
     stage_values(worker, run, patch, slide.windows, padding);
     const Run outputs{index, at * slide.multiplier, run.count * slide.multiplier};
-    const Rows rows{worker.plane(index, outputs.channel) + patch.positions.begin, slide.plan.pitch};
+    const Rows rows = worker.planes(outputs, patch.positions);
     for (int i = 0; i < outputs.count; ++i) {
       const Vec* window = slide.windows[i / slide.multiplier];
       for (const Phase& phase : patch.window->phases) {
@@ -113,8 +127,7 @@ void depthwise_forward(const Worker& worker, int index) {
           const uint16_t* live = &worker.live(index).lanes[patch.positions.begin];
           take_max(phase, window, live, rows[i], rows[slide.node.channels + i]);
         } else {
-          multiply(slide.product(phase, window, rows[i]), slide.weights(outputs.channel + i),
-                   false);
+          slide.filter(patch, phase, window, outputs.channel + i, rows[i], false);
         }
       }
     }
@@ -145,10 +158,13 @@ void depthwise_backward(const Worker& worker, int index) {
             route_to_winners(phase, slide.windows[i], winners[i], value_grads[source]);
             continue;
           }
-          Product product = slide.product(phase, slide.windows[i], values[source]);
-          if (weight_grads) correlate(product, weight_grads + channel * slide.plan.weight_row);
-          product.rows.first = value_grads[source];
-          if (passes_on) multiply(product, slide.weights(channel), channel % slide.multiplier > 0);
+          const Vec* window = slide.windows[i];
+          if (weight_grads)
+            correlate(slide.product(phase, window, values[source]),
+                      weight_grads + channel * slide.plan.weight_row);
+          if (passes_on)
+            slide.filter(patch, phase, window, channel, value_grads[source],
+                         channel % slide.multiplier > 0);
         }
       }
     }

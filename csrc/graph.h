@@ -1,4 +1,4 @@
-// A chain as Python schedules it (sdc_kernels/cpu/schedule.py describes each field).
+// A chain as Python schedules it (sdc_kernels/cpu/graph.py describes each field).
 //
 // A value is stored as one plane of vectors per channel, indexed by position: [block][row][column].
 // Each lane of a block holds one tile of one image, so kernels are scalar code over vectors. A
@@ -32,6 +32,16 @@ struct Range {
     return {std::max(begin, other.begin), std::min(end, other.end)};
   }
 };
+
+// Calls body(range) over the fewest even parts of [0, count) that are at most `most` long.
+template <class Body>
+SDC_INLINE void in_even_parts(int count, int most, Body body) {
+  for (int first = 0, parts = (count + most - 1) / most; parts > 0; --parts) {
+    const int left = count - first, size = left >= parts * most ? most : (left + parts - 1) / parts;
+    body(Range{first, first + size});
+    first += size;
+  }
+}
 
 struct Grid {
   int height = 1, width = 1, tile_height = 1, tile_width = 1;
@@ -106,6 +116,12 @@ struct Stage {
   int width() const { return cuts.back(); }
   int slices() const { return int(cuts.size()) - 1; }
   Range slice(int index) const { return {cuts[index], cuts[index + 1]}; }
+  int widest_slice() const {
+    int widest = 0;
+    for (int i = 0; i < slices(); ++i) widest = std::max(widest, slice(i).size());
+    return widest;
+  }
+  bool is_projection(int node) const { return projects && node == nodes.end - 1; }
   Range sliced_nodes() const { return {nodes.begin, nodes.end - projects}; }
 };
 
@@ -121,6 +137,9 @@ struct Graph {
   int passes() const { return int(ceil_div(batch, pass_images)); }
   int blocks() const { return int(ceil_div(pass_images, lanes.images())); }
   int positions(const Grid& grid) const { return blocks() * grid.pixels(); }
+  bool needs_grad() const {
+    return std::any_of(nodes.begin(), nodes.end(), [](const Node& n) { return n.needs_grad; });
+  }
   bool takes_statistics() const {
     return std::any_of(nodes.begin(), nodes.end(),
                        [](const Node& n) { return n.norm == Norm::kBatch; });

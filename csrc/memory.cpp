@@ -58,7 +58,7 @@ void Plan::plan_memory() {
     NodePlan& plan = nodes[index];
     Usage& use = usage[index];
     const Stage* stage = plan.stage < 0 ? nullptr : &graph.stages[plan.stage];
-    const bool whole = !stage || index >= stage->sliced_nodes().end || node.op == Op::kMax;
+    const bool whole = !stage || stage->is_projection(index) || node.op == Op::kMax;
     use.last_reader = std::max(use.last_reader, index);
     plan.needs_raw = node.needs_grad && (node.activation != kLinear || node.norm == Norm::kBatch ||
                                          graph.trains(node.scale) || node.op == Op::kMax);
@@ -80,8 +80,7 @@ void Plan::plan_memory() {
     // A max pool keeps the winning taps in a second set of planes.
     const int64_t all = node.channels * plan.pitch * (node.op == Op::kMax ? 2 : 1);
     const auto one_slice = [&](Arena& arena, Range lifetime) {
-      int most = 0;
-      for (int i = 0; i < stage->slices(); ++i) most = std::max(most, stage->slice(i).size());
+      const int64_t most = stage->widest_slice();
       const int factor = node.channels / stage->width();
       return Place{arena.reserve(most * factor * plan.pitch, lifetime), false, factor};
     };

@@ -145,7 +145,7 @@ void check_and_run(const Plan& plan, const Tensors& inputs, const Tensors& tenso
   run(plan, arguments, backward);
 }
 
-// For each node, the work that each thread of a team gets in its first slice, in vectors.
+// For each node, how many pieces of channels each thread of a team gets.
 std::vector<std::vector<int64_t>> thread_loads(const Plan& plan) {
   std::vector<std::vector<int64_t>> loads;
   for (int index = plan.graph.inputs; index < int(plan.nodes.size()); ++index) {
@@ -158,7 +158,7 @@ std::vector<std::vector<int64_t>> thread_loads(const Plan& plan) {
       const int strip = member % node.strips, share = member / node.strips;
       const int64_t positions = Range{0, node.pieces}.part(strip, node.strips).size();
       for (int slice = 0; slice < stage.slices(); ++slice) {
-        const bool whole = index >= stage.sliced_nodes().end;
+        const bool whole = stage.is_projection(index);
         const Range channels =
             whole ? Range{0, across} : stage.slice(slice) * (across / stage.width());
         load[member] += positions * channels.part(share, node.shares).size();

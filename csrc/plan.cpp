@@ -9,6 +9,14 @@ constexpr int kDepthwisePixels = 8192 / sizeof(Vec), kSumPixels = 4096 / sizeof(
 constexpr int kDenseVectors = 32768 / sizeof(Vec), kFewestDensePixels = 48;
 constexpr int kFewestStripPositions = 16;
 
+// What threads can divide a node's planes into.
+enum Unit { kPosition, kRow, kBlock };
+
+Unit unit_of(const Node& node) {
+  if (node.op == Op::kSum || (node.op == Op::kDense && node.is_pointwise())) return kPosition;
+  return node.op == Op::kDense || node.is_depthwise() ? kRow : kBlock;
+}
+
 bool can_stream(const Graph& graph, const Node& node) {
   const Grid& source = graph.source_grid(node);
   const auto clamped = [&](const Run& run) { return clamps(graph.nodes[run.value].activation); };
@@ -27,48 +35,80 @@ int depthwise_chunk(const Sweep& sweep) {
 
 Plan::Plan(Graph description) : graph(std::move(description)), nodes(graph.nodes.size()) {
   validate(graph);
-  const bool differentiable = std::any_of(graph.nodes.begin(), graph.nodes.end(),
-                                          [](const Node& node) { return node.needs_grad; });
   const auto shift = [&](int down, int right) { return lane_shift(graph.lanes, down, right); };
   neighbours = {shift(0, 0), shift(-1, 0), shift(1, 0), shift(0, -1), shift(0, 1)};
   for (int stage = 0; stage < int(graph.stages.size()); ++stage) {
     const Range members = graph.stages[stage].nodes;
     for (int index = members.begin; index < members.end; ++index) nodes[index].stage = stage;
   }
-  for (int index = 0; index < int(nodes.size()); ++index) {
-    const Node& node = graph.nodes[index];
-    NodePlan& plan = nodes[index];
-    plan.first_channel = channels, plan.first_statistic = statistics;
-    channels += node.channels, statistics += node.norm == Norm::kBatch ? node.channels : 0;
-    widest = std::max(widest, node.channels);
-    // An odd pitch keeps the planes of a slice out of each other's cache sets.
-    const int positions = graph.positions(node.grid);
-    plan.pitch = (positions + (positions >= 256 ? 34 : 0)) | 1;
-    const auto live = [&](int images) {
-      return &live_.try_emplace({node.grid, images}, graph, node.grid, images).first->second;
-    };
-    // Missing images load as zeros and get no gradient, so they only matter to batch statistics.
-    const int last_images = graph.batch - (graph.passes() - 1) * graph.pass_images;
-    plan.live = live(graph.pass_images);
-    plan.last_live = graph.takes_statistics() ? live(last_images) : plan.live;
-    if (node.op == Op::kInput) {
-      input_runs.push_back({{index, 0, node.channels}});
-    } else {
-      plan_work(index);
-    }
-    const auto is_plain = [&](const Run& run) { return nodes[run.value].plain; };
-    const bool can_finish =
-        (node.op == Op::kDense && !plan.by_image) ||
-        (plan.streams && std::all_of(node.sources.begin(), node.sources.end(), is_plain));
-    plan.finished = can_finish && !differentiable && !node.is_plain() &&
-                    node.norm != Norm::kBatch && clamps(node.activation);
-    plan.plain = plan.finished || node.is_plain();
-    plan.activation = plan.finished ? kLinear : node.activation;
+  for (int input = 0; input < graph.inputs; ++input) {
+    plan_value(input);
+    input_runs.push_back({{input, 0, graph.nodes[input].channels}});
+  }
+  for (int index = graph.inputs; index < int(nodes.size()); ++index) {
+    plan_value(index), plan_kernel(index), plan_threads(index);
+    if (!nodes[index].streams) plan_sweeps(index);
   }
   plan_gradients();
   for (int index = 0; index < int(nodes.size()); ++index)
     if (graph.nodes[index].op == Op::kDense) plan_panels(index);
   plan_memory();
+}
+
+void Plan::plan_value(int index) {
+  const Node& node = graph.nodes[index];
+  NodePlan& plan = nodes[index];
+  plan.first_channel = channels, plan.first_statistic = statistics;
+  channels += node.channels, statistics += node.norm == Norm::kBatch ? node.channels : 0;
+  widest = std::max(widest, node.channels);
+  plan.plain = node.is_plain(), plan.activation = node.activation;
+  // An odd pitch keeps the planes of a slice out of each other's cache sets.
+  const int positions = graph.positions(node.grid);
+  plan.pitch = (positions + (positions >= 256 ? 34 : 0)) | 1;
+  const auto live = [&](int images) {
+    return &live_.try_emplace({node.grid, images}, graph, node.grid, images).first->second;
+  };
+  // Missing images load as zeros and get no gradient, so they only matter to batch statistics.
+  const int last_images = graph.batch - (graph.passes() - 1) * graph.pass_images;
+  plan.live = live(graph.pass_images);
+  plan.last_live = graph.takes_statistics() ? live(last_images) : plan.live;
+  if (node.weight < 0) return;
+  plan.weight_row = node.source_channels() / node.groups * node.kernel * node.kernel;
+  plan.weight_offset = trained_weights;
+  if (graph.trains(node.weight)) trained_weights += int64_t{plan.weight_row} * node.channels;
+}
+
+void Plan::plan_kernel(int index) {
+  const Node& node = graph.nodes[index];
+  NodePlan& plan = nodes[index];
+  const bool dense = node.op == Op::kDense;
+  plan.streams = can_stream(graph, node);
+  plan.by_image = dense && node.is_pointwise() && node.grid == Grid{} && graph.blocks() == 1 &&
+                  4 * graph.pass_images <= kLanes && graph.stages[plan.stage].slices() == 1;
+  const auto is_plain = [&](const Run& run) { return nodes[run.value].plain; };
+  const bool can_finish =
+      dense ? !plan.by_image
+            : plan.streams && std::all_of(node.sources.begin(), node.sources.end(), is_plain);
+  plan.finished = can_finish && !graph.needs_grad() && node.norm != Norm::kBatch &&
+                  clamps(node.activation) && !plan.plain;
+  if (plan.finished) plan.plain = true, plan.activation = kLinear;
+}
+
+void Plan::plan_threads(int index) {
+  const Node& node = graph.nodes[index];
+  NodePlan& plan = nodes[index];
+  const int positions = graph.positions(node.grid);
+  const int rows = std::min(graph.source_grid(node).tile_height, node.grid.tile_height);
+  const Unit unit = unit_of(node);
+  plan.pieces = unit == kPosition ? positions : graph.blocks() * (unit == kRow ? rows : 1);
+  // Prefer strips, which keep a thread on the same data from node to node, if they come out even.
+  for (plan.strips = graph.members; plan.strips > 1; --plan.strips) {
+    const bool even =
+        ceil_div(plan.pieces, plan.strips) * plan.strips * 8 <= int64_t{plan.pieces} * 9;
+    const bool long_enough = positions / plan.strips >= kFewestStripPositions;
+    if (graph.members % plan.strips == 0 && even && long_enough) break;
+  }
+  plan.shares = graph.members / plan.strips;
 }
 
 const Sweep* Plan::sweep(const Stencil& stencil, int blocks, int strips, int pixels) {
@@ -77,92 +117,68 @@ const Sweep* Plan::sweep(const Stencil& stencil, int blocks, int strips, int pix
   return known.get();
 }
 
-void Plan::plan_work(int index) {
+// About how many pixels of a node go in a patch.
+int Plan::patch_pixels(int index) const {
   const Node& node = graph.nodes[index];
+  // Several rows of a depthwise op, or the halo rows would be most of its window.
+  if (node.is_depthwise()) return std::max(kDepthwisePixels, node.kernel * node.grid.tile_width);
+  if (node.op != Op::kDense) return kSumPixels;
   const Stage& stage = graph.stages[nodes[index].stage];
+  int inputs = node.source_channels() / node.groups, outputs = node.channels / node.groups;
+  int& sliced = stage.is_projection(index) ? inputs : outputs;
+  sliced = std::min(sliced, stage.widest_slice());
+  return std::max(kFewestDensePixels, kDenseVectors / (inputs + outputs) / 12 * 12);
+}
+
+void Plan::plan_sweeps(int index) {
+  const Node& node = graph.nodes[index];
   NodePlan& plan = nodes[index];
   const Grid& source = graph.source_grid(node);
-  const bool dense = node.op == Op::kDense,
-             flat = node.op == Op::kSum || (dense && node.is_pointwise());
-  const bool by_block = !flat && !dense && !node.is_depthwise();
-  const int blocks = graph.blocks(), positions = graph.positions(node.grid);
-
-  const int rows = blocks * std::min(source.tile_height, node.grid.tile_height);
-  const int pieces = plan.pieces = by_block ? blocks : flat ? positions : rows;
-  // Prefer strips, which keep a thread on the same data from node to node, if they come out even.
-  for (plan.strips = graph.members; plan.strips > 1; --plan.strips) {
-    const bool even = ceil_div(pieces, plan.strips) * plan.strips * 8 <= int64_t{pieces} * 9;
-    const bool long_enough = positions / plan.strips >= kFewestStripPositions;
-    if (graph.members % plan.strips == 0 && even && long_enough) break;
-  }
-  plan.shares = graph.members / plan.strips;
-
-  const int taps = node.kernel * node.kernel;
-  int depth = 1, pixels = node.op == Op::kSum ? kSumPixels : kDepthwisePixels;
-  if (node.weight >= 0) {
-    plan.weight_row = node.source_channels() / node.groups * taps;
-    plan.weight_offset = trained_weights;
-    if (graph.trains(node.weight)) trained_weights += int64_t{plan.weight_row} * node.channels;
-  }
-  plan.by_image = dense && flat && node.grid == Grid{} && blocks == 1 &&
-                  4 * graph.pass_images <= kLanes && stage.slices() == 1;
-  plan.streams = can_stream(graph, node);
-  if (plan.streams) return;
-  if (dense) {
-    // The most channels that one panel has on either side.
-    int slice = 0;
-    for (int i = 0; i < stage.slices(); ++i) slice = std::max(slice, stage.slice(i).size());
-    int inputs = node.source_channels() / node.groups, outputs = node.channels / node.groups;
-    depth = std::max(inputs, outputs);
-    const bool projection = stage.projects && index == stage.nodes.end - 1;
-    int& sliced = projection ? inputs : outputs;
-    sliced = std::min(sliced, slice);
-    pixels = std::max(kFewestDensePixels, kDenseVectors / (inputs + outputs) / 12 * 12);
-  } else if (node.is_depthwise()) {
-    // Several rows, or the halo rows would be most of the window.
-    pixels = std::max(pixels, node.kernel * node.grid.tile_width);
-  }
-
-  Stencil stencil{source,
-                  node.grid,
-                  node.kernel,
-                  node.stride,
-                  node.pad_top,
-                  node.pad_left,
-                  node.op == Op::kUpsample};
-  if (by_block) {
-    plan.sweep = plan.reverse_sweep = sweep(Stencil{}, blocks, plan.strips, 1);
-    scratch_vectors =
-        std::max<int64_t>(scratch_vectors, 2 * std::max(source.pixels(), node.grid.pixels()));
-  } else if (flat) {
-    plan.sweep = plan.reverse_sweep = sweep(Stencil{}, positions, plan.strips, pixels);
-  } else {
+  const bool dense = node.op == Op::kDense;
+  const int pixels = patch_pixels(index);
+  if (unit_of(node) == kRow) {
+    const Stencil stencil{source,
+                          node.grid,
+                          node.kernel,
+                          node.stride,
+                          node.pad_top,
+                          node.pad_left,
+                          node.op == Op::kUpsample};
     const int area = stencil.transposed ? 1 : node.stride * node.stride;
     const int forward_pixels = std::max(pixels / area, std::min(pixels, 2 * node.grid.tile_width));
-    plan.sweep = sweep(stencil, blocks, plan.strips, forward_pixels);
+    plan.sweep = sweep(stencil, graph.blocks(), plan.strips, forward_pixels);
     if (node.needs_grad)
       plan.reverse_sweep =
-          sweep(stencil.reversed(), blocks, plan.strips, pixels * (dense ? area : 1));
+          sweep(stencil.reversed(), graph.blocks(), plan.strips, pixels * (dense ? area : 1));
+  } else {
+    // Positions or blocks stand in for one-pixel planes.
+    plan.sweep = plan.reverse_sweep =
+        sweep(Stencil{}, plan.pieces, plan.strips, unit_of(node) == kBlock ? 1 : pixels);
   }
   if (node.op == Op::kRetile) {
     plan.retiling = retiling(graph.lanes, source, node.grid);
     if (node.needs_grad) plan.reverse_retiling = retiling(graph.lanes, node.grid, source);
   }
+
+  // The most scratch that the node's kernels use.
+  const int64_t depth = dense ? std::max(node.source_channels(), node.channels) / node.groups : 1;
+  scratch_entries = std::max(scratch_entries, depth * node.kernel * node.kernel);
+  if (unit_of(node) == kBlock)
+    scratch_vectors =
+        std::max<int64_t>(scratch_vectors, 2 * std::max(source.pixels(), node.grid.pixels()));
   for (const Sweep* used : {plan.sweep, plan.reverse_sweep}) {
     if (!used) continue;
-    const int64_t windows = dense ? depth : 2 * depthwise_chunk(*used);
-    const int64_t patches = 2 * (dense ? kDenseChunk : depthwise_chunk(*used));
-    scratch_vectors =
-        std::max(scratch_vectors, windows * std::max(used->most_cells | 1, kPendingPixels) +
-                                      patches * (used->most_pixels | 1));
+    const int64_t chunk = dense ? kDenseChunk : depthwise_chunk(*used);
+    const int64_t windows =
+        (dense ? depth : 2 * chunk) * std::max(used->most_cells | 1, kPendingPixels);
+    scratch_vectors = std::max(scratch_vectors, windows + 2 * chunk * (used->most_pixels | 1));
   }
-  scratch_entries = std::max(scratch_entries, int64_t{depth} * taps);
 }
 
 void Plan::plan_panels(int index) {
   const Node& node = graph.nodes[index];
   const Stage& stage = graph.stages[nodes[index].stage];
-  const bool projection = stage.projects && index == stage.nodes.end - 1;
+  const bool projection = stage.is_projection(index);
   const int inputs = node.source_channels() / node.groups, outputs = node.channels / node.groups;
   auto& panels = nodes[index].panels;
   panels.resize(stage.slices());
@@ -214,7 +230,7 @@ void Plan::plan_gradients() {
                   graph.trains(node.scale) || graph.trains(node.shift);
     if (node.op == Op::kDense && node.is_pointwise()) {
       const Stage& stage = graph.stages[plan.stage];
-      plan.settled = stage.projects && index == stage.nodes.end - 1 && stage.slices() > 1 &&
+      plan.settled = stage.is_projection(index) && stage.slices() > 1 &&
                      (node.norm != Norm::kNone || !plan.last_live->all);
     }
     visit(node.sources);

@@ -85,10 +85,14 @@ class Plan {
   int64_t scratch_vectors = 2 * kTransferVectors, scratch_entries = kLanes;  // Per thread.
 
  private:
-  void plan_work(int index);
+  void plan_value(int index);
+  void plan_kernel(int index);
+  void plan_threads(int index);
+  void plan_sweeps(int index);
   void plan_panels(int index);
   void plan_gradients();
   void plan_memory();
+  int patch_pixels(int index) const;
   const Sweep* sweep(const Stencil& stencil, int blocks, int strips, int pixels);
 
   std::map<std::pair<Grid, int>, LiveLanes> live_;

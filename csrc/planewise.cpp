@@ -105,8 +105,7 @@ void planewise_forward(const Worker& worker, int index) {
   const Graph& graph = worker.plan.graph;
   const int operands = node.source_channels() / node.channels;
   for_each_piece(worker, index, [&](const Piece& piece, int strip, bool starts_strip) {
-    const Rows out{worker.plane(index, piece.own.channel) + piece.positions.begin,
-                   worker.pitch(index)};
+    const Rows out = worker.planes(piece.own, piece.positions);
     const int count = piece.own.count, pixels = piece.source_positions.size();
     const bool in_place = node.op == Op::kSum || node.op == Op::kGate;
     read_operand(worker, piece, 0, piece.source_positions, in_place ? out : piece.first);

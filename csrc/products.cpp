@@ -35,17 +35,6 @@ enum Access { kFlat, kIndexed, kActivating, kFetching };
 
 Access access_of(const Product& product) { return product.phase ? kIndexed : kFlat; }
 
-// Calls body(rows) over even tiles.
-template <class Body>
-SDC_INLINE void in_row_tiles(int count, int tallest, Body body) {
-  for (int first = 0, tiles = int(ceil_div(count, tallest)); tiles > 0; --tiles) {
-    const int left = count - first;
-    const int rows = left >= tiles * tallest ? tallest : int(ceil_div(left, tiles));
-    body(Range{first, first + rows});
-    first += rows;
-  }
-}
-
 template <int M, int How>
 void multiply_rows(const Product& product, int first_row, const float* weights, bool accumulate,
                    const Pending* pending, int64_t offset) {
@@ -173,7 +162,7 @@ void multiply(const Product& product, const float* weights, bool accumulate,
               const Pending* of_inputs) {
   const int tallest = product.pixels < 4 ? kTallest : kTall;
   if (!of_inputs) {
-    return in_row_tiles(product.row_count, tallest, [&](Range rows) {
+    return in_even_parts(product.row_count, tallest, [&](Range rows) {
       const bool fetches = product.distant && rows.begin == 0;
       multiplier(fetches ? kFetching : access_of(product), rows)(product, rows.begin, weights,
                                                                  accumulate, nullptr, 0);
@@ -185,7 +174,7 @@ void multiply(const Product& product, const float* weights, bool accumulate,
   for (int first = 0; first < product.pixels; first += kPendingPixels) {
     raw.pixels = activated.pixels = std::min(kPendingPixels, product.pixels - first);
     raw.rows.first = activated.rows.first = product.rows.first + first;
-    in_row_tiles(product.row_count, tallest, [&](Range rows) {
+    in_even_parts(product.row_count, tallest, [&](Range rows) {
       const bool leads = rows.begin == 0;
       multiplier(leads ? kActivating : kFlat, rows)(leads ? raw : activated, rows.begin, weights,
                                                     accumulate, of_inputs, leads ? first : 0);
@@ -215,7 +204,7 @@ void multiply_vector(const float* weights, int rows, const float* inputs, int de
 void correlate(const Product& product, float* weight_grads, const Pending* of_rows) {
   Product activated = product;
   if (of_rows) activated.rows = of_rows->values;
-  in_row_tiles(product.row_count, kTall, [&](Range rows) {
+  in_even_parts(product.row_count, kTall, [&](Range rows) {
     const int leading = of_rows ? std::min(product.depth, columns_for(rows.size(), true)) : 0;
     if (leading)
       correlator(kActivating, rows)(product, rows.begin, {0, leading}, weight_grads, of_rows);

@@ -9,18 +9,6 @@
 #include "staging.h"
 
 namespace sdc {
-// PROF{
-double prof[4][512];
-struct Tick {
-  double* at;
-  unsigned long long t = __builtin_ia32_rdtsc();
-  Tick(int k, int i, bool on) : at(on ? &prof[k][i % 512] : nullptr) {}
-  ~Tick() {
-    if (at) *at += __builtin_ia32_rdtsc() - t;
-  }
-};
-extern "C" __attribute__((visibility("default"))) double* sdc_prof() { return &prof[0][0]; }
-// }PROF
 namespace {
 
 // OpenMP's own barrier costs a system call, and cannot span part of its threads.
@@ -131,7 +119,6 @@ class Crew {
 
   // Combines what all threads found for some channels.
   void share_channels(void (*finish)(const Shared&, int, Range), int index, Range channels) {
-    Tick tick(3, 2, !workers_[0].team && !workers_[0].member);  // PROF
     if (graph_.teams > 1) meet();
     everyone([&](const Worker&, int thread, int threads) {
       finish(shared_, index, channels.part(thread, threads));
@@ -167,13 +154,9 @@ class Crew {
     return {planewise_forward, planewise_backward};
   }
 
-  void compute(int index) {
-    Tick tick(shared_.backward, index, !workers_[0].team && !workers_[0].member);  // PROF
-    together(kernels(index).forward, index);
-  }
+  void compute(int index) { together(kernels(index).forward, index); }
 
   void differentiate(int index) {
-    Tick tick(2, index, !workers_[0].team && !workers_[0].member);  // PROF
     const Node& node = graph_.nodes[index];
     const bool feeds = std::any_of(node.sources.begin(), node.sources.end(), [&](const Run& run) {
       return graph_.nodes[run.value].needs_grad;
@@ -284,7 +267,6 @@ int64_t saved_bytes(const Plan& plan) {
 int64_t workspace_bytes(const Plan& plan, bool backward) { return Layout(plan, backward).size; }
 
 void run(const Plan& plan, const Arguments& arguments, bool backward) {
-  Tick tick(3, backward, true);  // PROF
   const Layout layout(plan, backward);
   const auto at = [&](int64_t offset) -> void* {
     return static_cast<char*>(arguments.workspace) + offset;

@@ -18,7 +18,7 @@ template <class Copy>
 SDC_INLINE void with_values(const Worker& worker, Run run, Vec fill, Copy copy) {
   const Affine& affine = worker.shared.affines[run.value];
   const float *scales = affine.scale + run.channel, *shifts = affine.shift + run.channel;
-  const Rows planes{worker.plane(run.value, run.channel), worker.pitch(run.value)};
+  const Rows planes = worker.planes(run);
   dispatch<kActivations>(worker.plan.nodes[run.value].activation, [&](auto kind) SDC_INLINE_LAMBDA {
     with_mask(worker.live(run.value).unless_all(), fill, [&](auto mask) SDC_INLINE_LAMBDA {
       for (int i = 0; i < run.count; ++i) {
@@ -34,7 +34,7 @@ SDC_INLINE void with_values(const Worker& worker, Run run, Vec fill, Copy copy) 
 template <class Copy>
 SDC_INLINE void with_gradients(const Worker& worker, Run run, Copy copy) {
   const Affine affine = worker.shared.affines[run.value];
-  const Rows grads{worker.gradient(run.value, run.channel), worker.pitch(run.value)};
+  const Rows grads = worker.gradients(run);
   with_mask(worker.live(run.value).unless_all(), Vec{}, [&](auto mask) SDC_INLINE_LAMBDA {
     if (worker.node(run.value).norm != Norm::kBatch) {
       for (int i = 0; i < run.count; ++i) {
@@ -43,7 +43,7 @@ SDC_INLINE void with_gradients(const Worker& worker, Run run, Copy copy) {
       }
       return;
     }
-    const Rows planes{worker.plane(run.value, run.channel), grads.pitch};
+    const Rows planes = worker.planes(run);
     for (int i = 0, c = run.channel; i < run.count; ++i, ++c) {
       const Vec *grad = grads[i], *raw = planes[i];
       const Vec scale = splat(affine.scale[c]);
@@ -140,8 +140,7 @@ void read_gradients(const Worker& worker, Run run, Range positions, Rows to) {
 }
 
 Rows view_values(const Worker& worker, Run run, Range positions, Rows scratch) {
-  if (worker.plan.nodes[run.value].plain)
-    return {worker.plane(run.value, run.channel) + positions.begin, worker.pitch(run.value)};
+  if (worker.plan.nodes[run.value].plain) return worker.planes(run, positions);
   read_values(worker, run, positions, scratch);
   return scratch;
 }
@@ -149,7 +148,7 @@ Rows view_values(const Worker& worker, Run run, Range positions, Rows scratch) {
 Rows view_gradients(const Worker& worker, Run run, Range positions, Rows scratch) {
   const NodePlan& plan = worker.plan.nodes[run.value];
   if (plan.settled || (worker.node(run.value).norm == Norm::kNone && worker.live(run.value).all))
-    return {worker.gradient(run.value, run.channel) + positions.begin, plan.pitch};
+    return worker.gradients(run, positions);
   read_gradients(worker, run, positions, scratch);
   return scratch;
 }
@@ -159,7 +158,7 @@ void deposit(const Worker& worker, Run run, Range positions, Rows from) {
   if (!node.needs_grad) return;
   const NodePlan& plan = worker.plan.nodes[run.value];
   const Affine affine = worker.shared.affines[run.value];
-  const Rows grads{worker.gradient(run.value, run.channel) + positions.begin, plan.pitch};
+  const Rows grads = worker.gradients(run, positions);
   // Where nothing depends on the raw results, they may not be there, and any numbers will do.
   const Rows planes = plan.needs_raw && plan.completer < 0 ? worker.planes(run, positions) : from;
   const LiveLanes& lanes = worker.live(run.value);
@@ -203,7 +202,7 @@ void merge_moments(Moments& moments, Vec totals, const Vec* plane, Range positio
 void add_moments(const Worker& worker, Run run, Range positions, int strip, bool first) {
   if (worker.node(run.value).norm != Norm::kBatch || worker.shared.backward) return;
   const LiveLanes& live = worker.live(run.value);
-  const Rows planes{worker.plane(run.value, run.channel), worker.pitch(run.value)};
+  const Rows planes = worker.planes(run);
   Moments* moments = worker.moments(run.value, strip) + run.channel;
   for (int i = 0; i < run.count; ++i) {
     if (first) moments[i] = {};

@@ -69,6 +69,8 @@ class Sweep {
   Sweep(const Stencil& stencil, Lanes lanes, int blocks, int strips, int pixels);
   Sweep(const Sweep&) = delete;
 
+  const Stencil& stencil() const { return stencil_; }
+
   std::vector<std::vector<Patch>> strips;
   int most_cells = 0, most_pixels = 0;
 

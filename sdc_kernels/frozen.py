@@ -8,10 +8,8 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from .backends import choose
 from .call import Call, autocast_dtype, checked_call, is_channels_last, remember
 from .chain import Chain, Conv, Role
-from .function import run_call
 
 
 def _fold_norm(tensors: dict[Role, Tensor], eps: float) -> list[Tensor]:
@@ -51,7 +49,3 @@ class FrozenChain:
             call = checked_call(self.chain, [*inputs, *self.tensors], autocast, grad=False)
             call = remember(self._calls, key, dataclasses.replace(call, frozen=True))
         return call
-
-    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        call = self.describe(inputs)
-        return run_call(call, choose(call).executor, [*inputs, *self.tensors], ())

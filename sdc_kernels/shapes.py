@@ -114,7 +114,7 @@ def slot_shape(chain: Chain, shapes: Sequence[Shape], slot: Slot) -> tuple[int, 
 
 
 def channel_origins(chain: Chain, shapes: Sequence[Shape]) -> list[list[tuple[int, int]]]:
-    """For each channel of each value, the (value, channel) that holds it once Gathers are undone."""
+    """For each channel of each value, the (value, channel) that holds it, with Gathers undone."""
     origins: list[list[tuple[int, int]]] = []
     for value, shape in enumerate(shapes):
         link = chain.links[value - chain.inputs] if value >= chain.inputs else None

@@ -1,4 +1,4 @@
-"""Whatever reaches the bindings, they run it in bounds or raise. CI also runs this under sanitizers."""
+"""Whatever reaches the bindings, they run it in bounds or raise. `.ci/sanitize` checks bounds."""
 
 import copy
 import dataclasses

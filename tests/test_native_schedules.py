@@ -10,6 +10,7 @@ from harness import LAYOUTS, assert_chain_matches, assert_close, random_operands
 
 import sdc_kernels as sk
 from sdc_kernels import reference
+from sdc_kernels.backends import choose
 from sdc_kernels.call import describe_call
 from sdc_kernels.chain import Activation, Chain, Conv, Gate, Gather, Link, Mean, Pool, Sum, Upsample
 from sdc_kernels.cpu import costs, executor, isa, schedule, slicing
@@ -229,3 +230,22 @@ def test_a_channel_read_twice_is_left_to_pytorch():
     operands = random_operands(chain, [(2, 3, 4, 4)])
     assert "twice" in executor.cannot_serve(describe_call(chain, operands))
     assert_close(run_chain(chain, operands)[0], reference.run(chain, operands)[0][0])
+
+
+@pytest.mark.parametrize(
+    ("chain", "layout", "training", "declined"),
+    [
+        (chains.single(chains.depthwise(64)), torch.channels_last, True, True),
+        (chains.single(chains.depthwise(64)), torch.contiguous_format, True, False),
+        (chains.single(chains.depthwise(64), chains.FIXED), torch.channels_last, False, False),
+        (chains.successive(64), torch.channels_last, True, False),
+        (chains.successive(64), torch.channels_last, False, True),
+    ],
+)
+def test_what_pytorch_runs_as_fast_is_left_to_it(chain, layout, training, declined):
+    operands = random_operands(chain, [(8, 64, 28, 28)], layout)
+    operands[0].requires_grad_(training)
+    call = describe_call(chain, operands)
+    assert (choose(call).executor is None) == declined
+    with sk.use_backend("cpu"):
+        assert choose(call).executor is executor

@@ -24,7 +24,8 @@ import chains
 
 def check(size=(33, 12, 8, 8)):
     with sk.use_backend("cpu"):
-        assert_chain_matches(Backend("cpu", "cpu"), chains.sdc(12, 2, activation=chains.SILU), [size])
+        chain = chains.sdc(12, 2, activation=chains.SILU)
+        assert_chain_matches(Backend("cpu", "cpu"), chain, [size])
 """
 
 
@@ -54,7 +55,8 @@ def test_a_fresh_process():
             def __getitem__(self, index):
                 check()
                 return index
-        loader = torch.utils.data.DataLoader(Checks(), num_workers=2, timeout=600, multiprocessing_context="fork")
+        options = {"num_workers": 2, "timeout": 600, "multiprocessing_context": "fork"}
+        loader = torch.utils.data.DataLoader(Checks(), **options)
         print(len(list(loader)), "from forked workers")
 
         import resource
@@ -82,7 +84,8 @@ def test_fewer_threads_than_asked_for_give_the_same_bits():
             operands = random_operands(chain, [(70, 12, 16, 16)])
             leaves = [t.requires_grad_() for t in operands[:4]]
             (y,) = run_chain(chain, operands)
-            print([hash(tuple(t.flatten().tolist())) for t in (y, *torch.autograd.grad(y, leaves, y))])
+            results = y, *torch.autograd.grad(y, leaves, y)
+            print([hash(tuple(t.flatten().tolist())) for t in results])
     """
     assert run_python(code, OMP_THREAD_LIMIT="2") == run_python(code)
 

@@ -157,7 +157,7 @@ def test_frozen_chain_takes_one_launch_a_link(backend):
     x, *tensors = (t.to(backend.device) for t in random_operands(chain, [(2, 3, 5, 4)]))
     frozen = FrozenChain(chain, tensors)
     (expected,), _ = reference.run(chain, [t.double() for t in (x, *tensors)])
-    assert_close(frozen(x)[0], expected)
+    assert_close(run_chain(frozen.chain, [x, *frozen.tensors])[0], expected)
     assert len(launches(frozen.chain, x.shape, trained=False)) == 5
 
 

@@ -12,6 +12,7 @@ from torch.utils.dlpack import to_dlpack
 
 from ..call import Call, is_channels_last
 from . import isa, pool
+from .payoff import expected_loss
 from .schedule import schedule
 
 DTYPES = {torch.float32, torch.bfloat16, torch.float16}
@@ -67,7 +68,9 @@ def cannot_serve(call: Call) -> str | None:
 
 
 def would_lose(call: Call) -> str | None:
-    return None
+    if "cpu loss" not in call.plans:
+        call.plans["cpu loss"] = expected_loss(call, plan_for(call).graph)
+    return call.plans["cpu loss"]
 
 
 def _check_storage(tensors: Iterable[Tensor]) -> None:

@@ -93,15 +93,14 @@ give_back = _pool.returned.append
 def empty(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Tensor:
     """An uninitialised tensor whose memory returns to the pool when its storage is freed."""
     size = math.prod(shape) * dtype.itemsize
+    if size < SMALLEST:
+        layout = torch.channels_last if channels_last else None
+        tensor = torch.empty(shape, dtype=dtype, device=_CPU, memory_format=layout)
+        return tensor.fill_(math.nan if dtype.is_floating_point else 0xFF) if POISON else tensor
     strides = [1] * len(shape)
     axes = (1, 3, 2, 0) if channels_last else range(len(shape) - 1, -1, -1)
     for inner, outer in itertools.pairwise(axes):
-        strides[outer] = strides[inner] * max(shape[inner], 1)
-    if size < SMALLEST:
-        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-        if POISON:
-            tensor.fill_(math.nan if dtype.is_floating_point else 0xFF)
-        return tensor
+        strides[outer] = strides[inner] * shape[inner]
     block = borrow(size)
     lease = memoryview(block)[:size]
     weakref.finalize(lease, give_back, block)

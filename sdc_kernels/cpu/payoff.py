@@ -1,0 +1,46 @@
+"""The calls that the kernels can serve, but that PyTorch is expected to run faster."""
+
+from __future__ import annotations
+
+import torch
+
+from ..call import Call
+from .graph import Graph, Kind, Node, NormKind
+
+SMALL_MACS = 2_000_000
+"""Below this, PyTorch's cost per op outweighs everything else."""
+BFLOAT16_MACS_PER_ELEMENT = 64
+"""Past this in inference, or twice this in training, faster products beat fewer passes."""
+
+
+def _elements(graph: Graph, node: Node) -> int:
+    return graph.batch * node.channels * node.grid.height * node.grid.width
+
+
+def _is_bare_depthwise(node: Node) -> bool:
+    bare = node.norm == NormKind.NONE and not node.activation
+    return bare and node.op == Kind.DEPTHWISE and node.channels == node.source_channels
+
+
+def _bfloat16_gain() -> int:
+    """Roughly how much faster than float32 this CPU multiplies bfloat16 matrices."""
+    if torch.cpu._is_amx_tile_supported():
+        return 8
+    return 2 if torch.cpu._is_avx512_bf16_supported() else 1
+
+
+def expected_loss(call: Call, graph: Graph) -> str | None:
+    nodes = [node for node in graph.nodes if node.op not in (Kind.INPUT, Kind.RETILE)]
+    macs = [_elements(graph, node) * node.macs for node in nodes]
+    if sum(macs) < SMALL_MACS or not nodes:
+        return None
+    if call.channels_last and all(map(_is_bare_depthwise, nodes)):
+        # Only a pair's backward has enough in it to repay transposing every tensor.
+        pays = call.differentiable and len(nodes) > 1 and nodes[0].stride == 1
+        return None if pays else "PyTorch runs a bare channels-last depthwise conv as fast"
+    if torch.bfloat16 in call.dtypes and (gain := _bfloat16_gain()) > 1:
+        dense = sum(count for count, node in zip(macs, nodes, strict=True) if node.op == Kind.DENSE)
+        limit = BFLOAT16_MACS_PER_ELEMENT * (1 + call.differentiable) * 2 / gain
+        if dense > limit * sum(_elements(graph, node) for node in nodes):
+            return "it is mostly matrix products, which this CPU runs faster in bfloat16"
+    return None
