@@ -31,6 +31,8 @@ COLUMNS = (
     "peer_mb",
 )
 ROUNDS = 5
+LONG_ROUNDS, LONG_SECONDS = 3, 0.4
+"""Long steps vary less, and take fewer rounds."""
 CLEARLY_SLOWER = 1.3
 _rows: dict[tuple[str, str], dict[str, Any]] = {}
 
@@ -86,7 +88,7 @@ class Race:
                 seconds.append(hosts[name](workers.seconds_per_step, name, steps))
             _Clock.now += min(seconds[-1] for name, seconds in times.items() if _is_ours(name))
 
-        self.benchmark.pedantic(one_round, rounds=ROUNDS)
+        self.benchmark.pedantic(one_round, rounds=LONG_ROUNDS if best_peer > LONG_SECONDS else ROUNDS)
         for host in set(hosts.values()):
             host(workers.forget)
         medians = {name: statistics.median(seconds) for name, seconds in times.items()}

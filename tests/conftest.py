@@ -12,6 +12,8 @@ import sdc_kernels as sk
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+# Parallel test workers inherit this. Spinning threads would starve each other on shared cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Makes executors fill outputs and workspace with NaN first, so that a missed write shows.
 os.environ.setdefault("SDC_KERNELS_POISON", "1")
 
