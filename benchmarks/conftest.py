@@ -88,7 +88,9 @@ class Race:
                 seconds.append(hosts[name](workers.seconds_per_step, name, steps))
             _Clock.now += min(seconds[-1] for name, seconds in times.items() if _is_ours(name))
 
-        self.benchmark.pedantic(one_round, rounds=LONG_ROUNDS if best_peer > LONG_SECONDS else ROUNDS)
+        self.benchmark.pedantic(
+            one_round, rounds=LONG_ROUNDS if best_peer > LONG_SECONDS else ROUNDS
+        )
         for host in set(hosts.values()):
             host(workers.forget)
         medians = {name: statistics.median(seconds) for name, seconds in times.items()}

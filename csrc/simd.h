@@ -78,7 +78,7 @@ SDC_INLINE Vec strictly_between(Vec x, Vec low, Vec high, Vec y) {
   const __mmask16 above = _mm512_cmp_ps_mask(x, low, _CMP_NLE_UQ);
   return _mm512_maskz_mov_ps(_mm512_mask_cmp_ps_mask(above, x, high, _CMP_NGE_UQ), y);
 #else
-  return (x <= low) | (x >= high) ? Vec{} : y;
+  return ((x <= low) | (x >= high)) ? Vec{} : y;
 #endif
 }
 

@@ -1,0 +1,147 @@
+"""Redraws the chart and the tables of docs/benchmarks.md from the kept results."""
+
+from __future__ import annotations
+
+import csv
+import re
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from matplotlib.figure import Figure
+from random_chains import BLOCKS
+
+HERE = Path(__file__).parent
+DOCS = HERE.parent / "docs"
+GFMA_PER_CORE_SECOND = 128.5
+"""With AVX-512, on the machine that the results come from."""
+CHARTED = {
+    "sdcnet_s-128": "SdcNet-S",
+    "sdcnet_l-128": "SdcNet-L",
+    "sdcnet_is-32": "SdcNet-IS",
+    "dpdnet-128": "DPDNet",
+    "psdnet50-128": "PSDNet50",
+    "torchvision:mobilenet_v2": "MobileNetV2",
+    "torchvision:mobilenet_v3_large": "MobileNetV3",
+    "torchvision:efficientnet_b0": "EfficientNet-B0",
+}
+Row = dict[str, str]
+
+
+def markdown(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+    rows = [header, ["---", *["--:"] * (len(header) - 1)], *lines]
+    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in rows)
+
+
+def floor_ms(row: Row) -> str:
+    suite = row["suite"]
+    halved = suite in ("eval", "training_avx2", "training_one_thread") or (
+        suite == "frozen" and row["case"].endswith("-1")
+    )
+    return f"{float(row['gfma']) / GFMA_PER_CORE_SECOND * (1000 if halved else 500):.4g}"
+
+
+def comparison(rows: Sequence[Row]) -> str:
+    header = ["case", "ours, ms", "peer, ms", "faster by", "FMA floor, ms", "peer"]
+    lines = [
+        [
+            f"`{r['case']}`",
+            r["ours_ms"],
+            r["peer_ms"],
+            f"**{r['speedup']}x**",
+            floor_ms(r),
+            r["peer"],
+        ]
+        for r in rows
+    ]
+    if rows[0]["ours_mb"]:
+        header += ["ours, MB", "peer, MB"]
+        lines = [
+            [*line, row["ours_mb"], row["peer_mb"]] for line, row in zip(lines, rows, strict=True)
+        ]
+    return markdown(header, lines)
+
+
+def summary(rows: Sequence[Row], groups: dict[str, Callable[[str], bool]]) -> str:
+    lines = []
+    for name, belongs in groups.items():
+        members = [row for row in rows if belongs(row["case"])]
+        ratios = [float(row["speedup"]) for row in members]
+        over_floor = statistics.geometric_mean(
+            float(r["ours_ms"]) / float(floor_ms(r)) for r in members
+        )
+        native = sum(int(row["native"]) for row in members)
+        mean = f"**{statistics.geometric_mean(ratios):.2f}x**"
+        lines.append(
+            [
+                name,
+                len(ratios),
+                native,
+                mean,
+                f"{min(ratios):.2f}x",
+                f"{max(ratios):.2f}x",
+                f"{over_floor:.1f}x",
+            ]
+        )
+    return markdown(
+        ["", "cases", "native", "geometric mean", "worst", "best", "time over FMA floor"], lines
+    )
+
+
+def having(*words: str) -> Callable[[str], bool]:
+    return lambda case: not words or not set(words).isdisjoint(re.split("[ -]", case))
+
+
+def table(suite: str, rows: Sequence[Row]) -> str:
+    rows = [row for row in rows if row["suite"] == suite]
+    if suite == "ops":
+        kinds = {kind: having(kind) for kind in ("successive", "multiplier", "reorder")}
+        return summary(rows, {"all": having(), **kinds})
+    if suite == "random":
+        parts = "function", "layer", "fuse", "training", "inference", "fp32", "bf16"
+        return summary(
+            rows,
+            {
+                "all": having(),
+                "whole blocks": having(*BLOCKS),
+                **{part: having(part) for part in parts},
+            },
+        )
+    return comparison(rows)
+
+
+def chart(rows: Sequence[Row]) -> Figure:
+    found = {row["case"]: row for row in rows if row["suite"] in ("training", "drop_in")}
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    panels = ("ms", "Training step on 2 cores, ms"), ("mb", "Growth of peak memory, MB")
+    for axes, (unit, title) in zip(figure.subplots(1, 2, sharey=True), panels, strict=True):
+        peer, ours = (
+            [float(found[case][f"{side}_{unit}"]) for case in CHARTED] for side in ("peer", "ours")
+        )
+        places = range(len(CHARTED))
+        axes.barh([y - 0.2 for y in places], peer, 0.4, color="#b4b8bf", label="best PyTorch")
+        bars = axes.barh([y + 0.2 for y in places], ours, 0.4, color="#1f6feb", label="sdc-kernels")
+        axes.bar_label(
+            bars, [f"{a / b:.1f}x" for a, b in zip(peer, ours, strict=True)], padding=3, fontsize=8
+        )
+        axes.set(
+            title=title, yticks=places, yticklabels=CHARTED.values(), ylim=(len(places) - 0.4, -0.6)
+        )
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    return figure
+
+
+def main() -> None:
+    with (HERE / "results" / "cpu.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    chart(rows).savefig(DOCS / "speed.png", dpi=110)
+    page = DOCS / "benchmarks.md"
+    marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+    page.write_text(
+        marked.sub(lambda match: match[1] + table(match[2], rows) + match[3], page.read_text())
+    )
+
+
+if __name__ == "__main__":
+    main()
