@@ -1,14 +1,15 @@
-"""How time and memory grow with the work, over changing shapes, and on denormal values."""
+"""Time and memory with more work, changing shapes and denormal values, and once deployed."""
 
 from __future__ import annotations
 
+import contextlib
 import random
 import timeit
 
 import sdc_models
 import torch
 from torch import Tensor, nn
-from workers import status_bytes
+from workers import Worker, status_bytes
 
 import sdc_kernels as sk
 from sdc_kernels.cpu import pool
@@ -57,7 +58,24 @@ def denormals() -> None:
         print(f"{name} on denormals: {slowdown:.2f}x the time")
 
 
+def footprint(name: str, batch: int) -> str:
+    """What building, freezing and running a network add to a fresh process."""
+    torch.set_num_threads(1)
+    before = status_bytes("VmRSS")
+    images = torch.randn(batch, *sdc_models.get_config(name).input_shape)
+    sk.freeze(sdc_models.create_model(name), images)(images)
+    added = status_bytes("VmHWM") - before
+    return f"{name}, batch {batch}: {added / 1e6:.0f} MB over {before / 1e6:.0f} MB of imports"
+
+
+def footprints() -> None:
+    for case in ("sdcnet_s", 100), ("sdcnet_m", 100), ("sdcnet_l", 100), ("sdcnet_btd", 155):
+        with contextlib.closing(Worker({})) as fresh:
+            print(fresh(footprint, *case))
+
+
 if __name__ == "__main__":
     growth()
     changing_shapes()
     denormals()
+    footprints()
