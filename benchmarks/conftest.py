@@ -33,7 +33,6 @@ COLUMNS = (
 ROUNDS = 5
 LONG_ROUNDS, LONG_SECONDS = 3, 0.4
 """Long steps vary less, and take fewer rounds."""
-CLEARLY_SLOWER = 1.3
 _rows: dict[tuple[str, str], dict[str, Any]] = {}
 
 
@@ -73,13 +72,10 @@ class Race:
             contenders = [*contenders, "compiled-nhwc"]
         hosts = {name: _worker(_is_ours(name), avx2) for name in contenders}
         native = [host(workers.load, workload, name, threads) for name, host in hosts.items()]
+        # This second step also lets the peers' heap finish growing.
         first = {name: host(workers.seconds_per_step, name, 1) for name, host in hosts.items()}
-        # A slow peer that is far behind another takes no further turns.
         best_peer = min(seconds for name, seconds in first.items() if not _is_ours(name))
-        hopeless = max(CLEARLY_SLOWER * best_peer, 0.2)
-        times: dict[str, list[float]] = {
-            n: [] for n in hosts if _is_ours(n) or first[n] <= hopeless
-        }
+        times: dict[str, list[float]] = {name: [] for name in hosts}
 
         def one_round() -> None:
             for name, seconds in times.items():

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sdc_kernels.blocks import SdcBlock, conv_norm
+from sdc_kernels.padding import pad_to_multiple
 
 from .network import Classifier, NetworkConfig, StagedConfig
 
@@ -86,19 +85,6 @@ class SdcUNetConfig(NetworkConfig):
         return SdcUNet(self)
 
 
-class PadToMultiple(nn.Module):
-    def __init__(self, multiple: int) -> None:
-        super().__init__()
-        self.multiple = multiple
-
-    def forward(self, x: Tensor) -> Tensor:
-        right, bottom = -x.size(3) % self.multiple, -x.size(2) % self.multiple
-        # Padding by nothing would still copy the images.
-        if torch.compiler.is_exporting() or right or bottom:
-            return F.pad(x, (0, right, 0, bottom))
-        return x
-
-
 class SdcUNet(nn.Module):
     """Scores each class at each pixel. Every level's input is added back on the way up."""
 
@@ -114,11 +100,11 @@ class SdcUNet(nn.Module):
         )
         self.upsample = nn.Upsample(scale_factor=2)
         self.classifier = nn.Conv2d(config.in_channels, config.num_classes, 1)
-        self.pad = PadToMultiple(2 ** len(levels))
+        self.stride = 2 ** len(levels)
 
     def forward(self, x: Tensor) -> Tensor:
         height, width = x.size(2), x.size(3)
-        x = self.pad(x)
+        x = pad_to_multiple(x, self.stride)
         skips = []
         for block in self.down:
             skips.append(x)

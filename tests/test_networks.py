@@ -16,6 +16,7 @@ from sdc_models import (
 from torch import nn
 
 import sdc_kernels as sk
+from sdc_kernels.cpu import executor
 
 
 def millions(name, **options):
@@ -175,3 +176,14 @@ def test_no_reordering_also_turns_off_scr():
 def test_a_bad_name_or_option_is_explained(name, options, message):
     with pytest.raises(ValueError, match=message):
         create_model(name, **options)
+
+
+@pytest.mark.parametrize("name", sorted({*list_models()} - {"resnet50_cifar"}))
+def test_each_depthwise_network_is_one_chain(name, never_loses, monkeypatch):
+    """Every further chain costs two changes of layout."""
+    calls, forward = [], executor.forward
+    monkeypatch.setattr(executor, "forward", lambda *args: calls.append(args) or forward(*args))
+    model = create_model(name)
+    with torch.no_grad():
+        model(torch.randn(2, get_config(name).in_channels, 32, 32))
+    assert len(calls) == 1

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from ..chain import Gather, Norm, Role
+from ..padding import pad_to_multiple
 from ..reorder import Reorder
 from .nodes import Node, Place
 from .rules import Unfit, convolve, follow
@@ -79,6 +80,7 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     "timm.layers.norm_act.BatchNormAct2d.forward": _batch_norm_act,
     "timm.layers.conv2d_same.Conv2dSame.forward": _same_conv,
     qualified_name(Reorder.forward): _reorder,
+    qualified_name(pad_to_multiple): lambda sandbox, *args: sandbox.record(pad_to_multiple, *args),
     "torch._assert": _assert,
     "torch._jit_internal.is_scripting": _constant(False),
     "torch.jit._trace.is_tracing": _constant(False),
