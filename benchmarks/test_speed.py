@@ -70,12 +70,14 @@ def test_training(race: Race, name: str, batch: int) -> None:
     race(Training(name, batch), memory=True)
 
 
-def test_training_avx2(race: Race) -> None:
-    race(Training("sdcnet_s", 128), avx2=True)
+@pytest.mark.parametrize(("name", "batch"), [("sdcnet_s", 128)])
+def test_training_avx2(race: Race, name: str, batch: int) -> None:
+    race(Training(name, batch), avx2=True)
 
 
-def test_training_one_thread(race: Race) -> None:
-    race(Training("sdcnet_s", 128), threads=1)
+@pytest.mark.parametrize(("name", "batch"), [("sdcnet_s", 128)])
+def test_training_one_thread(race: Race, name: str, batch: int) -> None:
+    race(Training(name, batch), threads=1)
 
 
 @pytest.mark.parametrize(("name", "options"), OPTIONS, ids=str)

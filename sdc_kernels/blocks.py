@@ -174,7 +174,7 @@ class DPDBlock(AlwaysFused):
         return x + y if self.residual else y
 
 
-class Bottleneck(nn.Module):
+class Bottleneck(AlwaysFused):
     """ResNet's block: 1x1 to ``width``, dense 3x3, then 1x1 to ``multiplier * width``."""
 
     def __init__(self, in_channels: int, width: int, stride: int = 1, multiplier: int = 4) -> None:
@@ -199,7 +199,7 @@ class Bottleneck(nn.Module):
         return self.relu(y + (x if self.shortcut is None else self.shortcut(x)))
 
 
-class PSDBlock(Bottleneck, AlwaysFused):
+class PSDBlock(Bottleneck):
     """Pointwise, standard, depthwise: a bottleneck that widens through a channel multiplier."""
 
     @staticmethod

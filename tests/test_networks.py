@@ -178,8 +178,8 @@ def test_a_bad_name_or_option_is_explained(name, options, message):
         create_model(name, **options)
 
 
-@pytest.mark.parametrize("name", sorted({*list_models()} - {"resnet50_cifar"}))
-def test_each_depthwise_network_is_one_chain(name, never_loses, monkeypatch):
+@pytest.mark.parametrize("name", list_models())
+def test_each_network_is_one_chain(name, never_loses, monkeypatch):
     """Every further chain costs two changes of layout."""
     calls, forward = [], executor.forward
     monkeypatch.setattr(executor, "forward", lambda *args: calls.append(args) or forward(*args))
