@@ -115,7 +115,7 @@ void finish_gradient_sums(const Shared& shared, int index, Range channels) {
   const double count = samples(shared, shared.plan.graph.nodes[index]);
   for (int c = channels.begin; c < channels.end; ++c) {
     const GradientSums total = total_sums(shared, index, c);
-    const double factor = -table(shared, kScale, index)[c] / count;
+    const double factor = -1 / count;
     const double inverse = statistics.inverse_deviation(c);
     const float slope = table(shared, kSlope, index)[c] =
         float(factor * inverse * inverse * total.weighted);

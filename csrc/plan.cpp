@@ -6,7 +6,7 @@ namespace {
 
 // A patch and its window should stay in L1, and a dense conv's inputs for a patch in L2.
 constexpr int kDepthwisePixels = 8192 / sizeof(Vec), kSumPixels = 4096 / sizeof(Vec);
-constexpr int kDenseVectors = 32768 / sizeof(Vec), kFewestDensePixels = 48;
+constexpr int kDenseVectors = 32768 / sizeof(Vec), kFewestDensePixels = 64;
 constexpr int kFewestStripPositions = 16;
 
 // What threads can divide a node's planes into.
@@ -127,7 +127,7 @@ int Plan::patch_pixels(int index) const {
   int inputs = node.source_channels() / node.groups, outputs = node.channels / node.groups;
   int& sliced = stage.is_projection(index) ? inputs : outputs;
   sliced = std::min(sliced, stage.widest_slice());
-  return std::max(kFewestDensePixels, kDenseVectors / (inputs + outputs) / 12 * 12);
+  return std::max(kFewestDensePixels, kDenseVectors / (inputs + outputs) / 16 * 16);
 }
 
 void Plan::plan_sweeps(int index) {

@@ -30,6 +30,12 @@ SDC_INLINE void prefetch_ahead(const Vec* vector) {
     __builtin_prefetch(reinterpret_cast<const char*>(vector) + 768);
 }
 
+// Keeps the compiler from holding every offset from this address in a register of its own.
+SDC_INLINE const Vec* opaque(const Vec* address) {
+  asm("" : "+r"(address));
+  return address;
+}
+
 // How a product finds its operands.
 enum Access { kFlat, kIndexed, kActivating, kFetching };
 
@@ -56,7 +62,7 @@ void multiply_rows(const Product& product, int first_row, const float* weights, 
       return rows[i / N][How == kIndexed ? product.phase->pixels[first + i % N] : first + i % N];
     };
     unroll<N>([&](auto n) SDC_INLINE_LAMBDA {
-      cells[n] = How == kIndexed ? product.phase->cells[first + n] : offset + first + n;
+      cells[n] = How == kIndexed ? product.phase->cells[first + n] : n;
     });
     unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { sums[i] = Vec{}; });
     const float *scales = nullptr, *shifts = nullptr;
@@ -64,7 +70,7 @@ void multiply_rows(const Product& product, int first_row, const float* weights, 
     if (How == kActivating)
       scales = pending->scales, shifts = pending->shifts, kept = pending->values.first + first;
     for (int64_t k = 0; k < depth; ++k) {
-      const Vec* input = inputs[k];
+      const Vec* input = How == kIndexed ? inputs[k] : opaque(inputs[k] + offset + first);
       const int64_t column = columns[k];
       // With so few pixels, the weights are the stream to keep up with.
       if (N <= 2 && M == kTallest) __builtin_prefetch(next_weights + k * M);

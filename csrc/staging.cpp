@@ -49,7 +49,7 @@ SDC_INLINE void with_gradients(const Worker& worker, Run run, Copy copy) {
       const Vec scale = splat(affine.scale[c]);
       const Vec slope = splat(affine.slope[c]), offset = splat(affine.offset[c]);
       copy(i, [=](int64_t p) SDC_INLINE_LAMBDA {
-        return mask(p, grad[p] * scale + (raw[p] * slope + offset));
+        return mask(p, (grad[p] + (raw[p] * slope + offset)) * scale);
       });
     }
   });

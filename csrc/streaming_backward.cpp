@@ -1,4 +1,6 @@
 // One sweep gives the source's gradient, the weights' gradient, and the sums for the source's norm.
+#include <array>
+
 #include "streaming.h"
 
 namespace sdc {
@@ -8,7 +10,7 @@ namespace {
 // One channel's constants. There are too few registers for them, so they stay in memory.
 struct Channel {
   Clamp source;
-  Vec center{}, taps[9] = {}, scale{}, slope{}, offset{};
+  Vec center{}, taps[9] = {}, slope{}, offset{};
   const Vec *source_raw = nullptr, *grad = nullptr, *raw = nullptr;
   const uint16_t *source_live = nullptr, *live = nullptr;
   Vec* source_grad = nullptr;
@@ -23,7 +25,7 @@ template <int Stride, bool Masked, int Kind>
 __attribute__((noinline)) void unfilter(const Strip& strip, Range piece, const Channel& channel,
                                         float* totals) {
   // At stride 2 no tap reaches up or to the left.
-  constexpr int kBefore = Stride == 1, kRows = 2 + kBefore, kPixels = Stride * Stride;
+  constexpr int kBefore = Stride == 1, kBandRows = Stride == 1 && kRegisters == 32 ? 2 : 1;
   const Clamp& source = channel.source;
   const Vec *const grad = channel.grad, *const raw = channel.raw,
                    *const source_raw = channel.source_raw;
@@ -31,14 +33,14 @@ __attribute__((noinline)) void unfilter(const Strip& strip, Range piece, const C
   const int64_t width = strip.fine.tile_width, out_width = strip.coarse.tile_width;
   Vec sums[kTotals] = {};
   const auto read = [&](int64_t p) SDC_INLINE_LAMBDA {
-    return masked<Masked>(channel.live, p,
-                          grad[p] * channel.scale + (raw[p] * channel.slope + channel.offset));
+    return masked<Masked>(channel.live, p, grad[p] + (raw[p] * channel.slope + channel.offset));
   };
-  strip.for_each_band<1>(piece, [&](int block, int y, auto) SDC_INLINE_LAMBDA {
+  strip.for_each_band<kBandRows>(piece, [&](int block, int y, auto count) SDC_INLINE_LAMBDA {
+    constexpr int R = count, kRows = R + 1 + kBefore, kPixels = R * Stride * Stride;
     const Band<kRows, kBefore> band(strip.neighbours, strip.coarse, block, y - kBefore);
     const int64_t first = (int64_t{block} * strip.fine.tile_height + y * Stride) * width;
     const bool has_odd_row = y * Stride + 1 < strip.fine.tile_height;
-    const auto ahead = strip.lookahead(block * strip.coarse.tile_height + y, 1, Stride);
+    const auto ahead = strip.lookahead(block * strip.coarse.tile_height + y, R, Stride);
     const int64_t coming = band.starts[kBefore] + out_width + ahead.second;
     const Vec *next_grad = grad + coming, *next_raw = raw + coming;
     const Vec *next_source = source_raw + first + ahead.first,
@@ -54,12 +56,13 @@ __attribute__((noinline)) void unfilter(const Strip& strip, Range piece, const C
     const auto visit = [&](int64_t x) SDC_INLINE_LAMBDA {
       unroll<kPixels>([&](auto i) SDC_INLINE_LAMBDA {
         constexpr int u = i / Stride, v = i % Stride;
-        if ((u && !has_odd_row) || (v && 2 * x + 1 == width)) return;
+        if (Stride == 2 && ((u && !has_odd_row) || (v && 2 * x + 1 == width))) return;
         const int64_t p = first + u * width + x * Stride + v;
         const Vec value = masked<Masked>(channel.source_live, p, source(source_raw[p]));
-        Vec g{};
-        unroll<9>([&](auto t) SDC_INLINE_LAMBDA {
-          constexpr int dy = u + 1 - t / 3, dx = v + 1 - t % 3;
+        Vec g = -Vec{};
+        // The last taps meet the oldest gradients, so the chain of sums can start with them.
+        unroll<9>([&](auto j) SDC_INLINE_LAMBDA {
+          constexpr int t = 2 - j / 3 + j % 3 * 3, dy = u + 1 - t / 3, dx = v + 1 - t % 3;
           if constexpr (dy % Stride == 0 && dx % Stride == 0) {
             const Vec given = window[dx / Stride + 1][dy / Stride + kBefore];
             g += channel.taps[t] * given, sums[t] += value * given;
@@ -74,7 +77,7 @@ __attribute__((noinline)) void unfilter(const Strip& strip, Range piece, const C
           store(source_grad + p, Kind == kAdd ? source_grad[p] + g : g, Kind == kOverwriteUncached);
         }
       });
-      prefetch<1>(next_grad), prefetch<1>(next_raw), prefetch<kPixels>(next_source);
+      prefetch<R>(next_grad), prefetch<R>(next_raw), prefetch<kPixels>(next_source);
       if (Kind != kDrop && Kind != kOverwriteUncached) prefetch<kPixels>(next_source_grad);
     };
     if (kBefore) slide(out_width - 1, &strip.neighbours.left);
@@ -87,13 +90,11 @@ __attribute__((noinline)) void unfilter(const Strip& strip, Range piece, const C
 
 template <int Stride, bool Masked>
 void backward(const Worker& worker, int index, const Strip& strip) {
-  static constexpr decltype(&unfilter<Stride, Masked, 0>) kernels[] = {
-      unfilter<Stride, Masked, kDrop>,
-      unfilter<Stride, Masked, kOverwrite>,
-      unfilter < Stride,
-      Masked,
-      kFillsCacheLines ? kOverwriteUncached : kOverwrite >
-      , unfilter<Stride, Masked, kAdd>, unfilter<Stride, Masked, kComplete>};
+  constexpr Mode kUncached = kFillsCacheLines ? kOverwriteUncached : kOverwrite;
+  static constexpr std::array kernels{
+      unfilter<Stride, Masked, kDrop>, unfilter<Stride, Masked, kOverwrite>,
+      unfilter<Stride, Masked, kUncached>, unfilter<Stride, Masked, kAdd>,
+      unfilter<Stride, Masked, kComplete>};
   const Affine own = worker.shared.affines[index];
   const bool batch = strip.node.norm == Norm::kBatch;
   float* const weight_grads = worker.weight_grad(index);
@@ -118,8 +119,9 @@ void backward(const Worker& worker, int index, const Strip& strip) {
       channel.source_raw = sources[i], channel.source_grad = source_grads[i];
       GradientSums& sums = worker.sums[from.first_channel + run.channel + i];
       for (int j = 0; j < strip.multiplier; ++j, ++c) {
-        unroll<9>([&](auto t) SDC_INLINE_LAMBDA { channel.taps[t] = splat(strip.weights(c)[t]); });
-        channel.scale = splat(own.scale[c]);
+        // The scale is left out of the sweep, and goes into the taps and the totals instead.
+        const float scale = own.scale[c], *weights = strip.weights(c);
+        unroll<9>([&](auto t) SDC_INLINE_LAMBDA { channel.taps[t] = splat(weights[t] * scale); });
         if (batch) channel.slope = splat(own.slope[c]), channel.offset = splat(own.offset[c]);
         channel.grad = worker.gradient(index, c),
         channel.raw = batch ? worker.plane(index, c) : channel.grad;
@@ -129,7 +131,7 @@ void backward(const Worker& worker, int index, const Strip& strip) {
         strip.for_each_piece([&](Range piece) {
           float totals[kTotals];
           kernel(strip, piece, channel, totals);
-          for (int t = 0; weight_grads && t < 9; ++t) weight_grads[c * 9 + t] += totals[t];
+          for (int t = 0; weight_grads && t < 9; ++t) weight_grads[c * 9 + t] += totals[t] * scale;
           if (completes) sums.plain += totals[kPlainSum], sums.weighted += totals[kWeightedSum];
         });
       }

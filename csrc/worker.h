@@ -7,7 +7,7 @@
 namespace sdc {
 
 // Per channel: value = activation(raw * scale + shift). With g the gradient ahead of the
-// activation, the raw result's gradient is g * scale + raw * slope + offset.
+// activation, the raw result's gradient is (g + raw * slope + offset) * scale.
 struct Affine {
   const float *scale, *shift, *center, *slope, *offset;
 };
