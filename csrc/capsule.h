@@ -37,13 +37,19 @@ class Capsule {
     return address(count, alignment, name);
   }
 
-  Images images(std::array<int64_t, 4> shape, const char* name) const {
+  Images images(std::array<int64_t, 4> shape, bool channels_last, const char* name) const {
     require(present() && (has_type(kFloat, 32) || has_type(kBfloat, 16)), name,
             "must be a float32 or bfloat16 tensor");
     require(tensor_->dimensions == 4 && std::equal(shape.begin(), shape.end(), tensor_->shape),
             name, "has the wrong shape");
     require(tensor_->strides, name, "must have strides");
     const int64_t* strides = tensor_->strides;
+    int64_t dense = 1;
+    for (int axis : {1, 3, 2, 0}) {
+      require(!channels_last || shape[axis] == 1 || strides[axis] == dense, name,
+              "must be dense and channels-last");
+      dense *= shape[axis];
+    }
     Images view{address(1, tensor_->bits / 8, name),
                 tensor_->bits == 16,
                 strides[0],

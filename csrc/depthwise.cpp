@@ -62,8 +62,10 @@ class Slide {
               bool accumulate) const {
     const Stencil& stencil = sweep.stencil();
     const bool whole_rows = !stencil.transposed || stencil.stride == 1;
-    if (whole_rows && filters_by_row(node.kernel, node.stride) && stencil.to.tile_width > 2) {
-      filter_rows({*patch.window, stencil.to.tile_width, node.kernel, node.stride, accumulate},
+    if (whole_rows && stencil.to.tile_width > 2 &&
+        filters_by_row(node.kernel, node.stride, phase)) {
+      filter_rows({*patch.window, stencil.to.tile_width, node.kernel, node.stride,
+                   stencil.transposed, accumulate},
                   window, weights(channel), row);
     } else {
       multiply(product(phase, window, row), weights(channel), accumulate);

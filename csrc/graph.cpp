@@ -144,6 +144,31 @@ void validate_stage(const Graph& graph, const Stage& stage) {
     require(run.value >= sliced.begin, "a projection reads from outside its stage");
 }
 
+void validate_direct(const Graph& graph) {
+  const int count = int(graph.nodes.size()), channels = graph.nodes[0].channels;
+  limit(graph.direct_rows, 1, kMaxSide, "a chunk's row count");
+  require(graph.passes() == 1 && graph.lanes.tiles() == 1 && (count == 2 || count == 3),
+          "a direct graph is not one or two convs in one pass");
+  limit(int64_t{graph.batch} * graph.nodes[0].grid.height, 1, 1 << 30, "the batch's row count");
+  const auto is_whole = [&](const std::vector<Run>& runs) {
+    return runs.size() == 1 && runs[0].count == channels;
+  };
+  for (int index = 0; index < count; ++index) {
+    const Node& node = graph.nodes[index];
+    const Grid& grid = node.grid;
+    require(grid.tile_height == grid.height && grid.tile_width == grid.width, "a direct tile");
+    if (index == 0) continue;
+    require(node.op == Op::kDepthwise && node.channels == channels && graph.fits_bands(node) &&
+                is_whole(node.sources) && node.sources[0].value == index - 1 &&
+                (index == 1 || node.stride == 1),
+            "a direct node is not a 3x3 depthwise conv of the one before");
+    const bool bare = node.norm == Norm::kNone && node.activation == kLinear;
+    require(bare || (node.norm != Norm::kBatch && clamps(node.activation) && !graph.needs_grad()),
+            "a direct node's norm or activation");
+  }
+  require(std::all_of(graph.outputs.begin(), graph.outputs.end(), is_whole), "a direct output");
+}
+
 }  // namespace
 
 void validate(const Graph& graph) {
@@ -179,6 +204,7 @@ void validate(const Graph& graph) {
     const int total = validate_runs(graph, runs, count);
     require_grid(graph, runs, {0, total}, graph.nodes[runs[0].value].grid);
   }
+  if (graph.direct_rows) validate_direct(graph);
 }
 
 }  // namespace sdc

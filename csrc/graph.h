@@ -127,6 +127,7 @@ struct Stage {
 
 struct Graph {
   int batch = 0, pass_images = 0, teams = 1, members = 1, inputs = 0;
+  int direct_rows = 0;  // Unless zero, the graph needs no planes, and goes in chunks of rows.
   Lanes lanes;
   std::vector<Node> nodes;
   std::vector<Stage> stages;
@@ -136,6 +137,7 @@ struct Graph {
   int threads() const { return teams * members; }
   int passes() const { return int(ceil_div(batch, pass_images)); }
   int blocks() const { return int(ceil_div(pass_images, lanes.images())); }
+  int lane_groups() const { return int(ceil_div(nodes[0].channels, kLanes)); }
   int positions(const Grid& grid) const { return blocks() * grid.pixels(); }
   bool needs_grad() const {
     return std::any_of(nodes.begin(), nodes.end(), [](const Node& n) { return n.needs_grad; });
@@ -146,6 +148,13 @@ struct Graph {
   }
   bool trains(int tensor) const { return tensor >= 0 && tensor_needs_grad[tensor]; }
   const Grid& source_grid(const Node& node) const { return nodes[node.sources[0].value].grid; }
+  // Whether the node slides as the kernels in bands.h do.
+  bool fits_bands(const Node& node) const {
+    const Grid& source = source_grid(node);
+    return node.kernel == 3 && node.stride <= 2 && node.pad_top == 1 && node.pad_left == 1 &&
+           node.grid.tile_height == ceil_div(source.tile_height, node.stride) &&
+           node.grid.tile_width == ceil_div(source.tile_width, node.stride);
+  }
 };
 
 // Calls body(run, index of its first channel) for the parts of `runs` that fall in `range`.

@@ -59,6 +59,7 @@ std::unique_ptr<Plan> make_plan(const py::object& schedule) {
   graph.teams = field<int>(schedule, "teams");
   graph.members = field<int>(schedule, "members");
   graph.inputs = field<int>(schedule, "inputs");
+  graph.direct_rows = field<int>(schedule, "direct_rows");
   const auto tiles = field<std::array<int, 2>>(schedule, "tiles");
   graph.lanes = {tiles[0], tiles[1]};
   for (py::handle node : schedule.attr("nodes")) graph.nodes.push_back(read_node(node));
@@ -106,7 +107,8 @@ std::vector<float*> addresses(const Plan& plan, const Tensors& tensors, bool gra
 Images view(const Graph& graph, const std::vector<Run>& runs, const Capsule& capsule,
             const char* name) {
   const Grid& grid = graph.nodes[runs[0].value].grid;
-  return capsule.images({graph.batch, count_channels(runs), grid.height, grid.width}, name);
+  return capsule.images({graph.batch, count_channels(runs), grid.height, grid.width},
+                        graph.direct_rows > 0, name);
 }
 
 // `buffers` are the statistics and the saved bytes.
@@ -131,6 +133,10 @@ void check_and_run(const Plan& plan, const Tensors& inputs, const Tensors& tenso
     arguments.outputs.push_back(absent ? Images{}
                                        : view(graph, graph.outputs[i], output, "output"));
   }
+  for (const auto* list : {&arguments.outputs, &arguments.input_grads})
+    for (const Images& other : *list)
+      if (graph.direct_rows && other.data && other.bfloat16 != arguments.inputs[0].bfloat16)
+        throw std::invalid_argument("all images must have the same dtype");
   arguments.tensors = addresses(plan, tensors, false);
   if (backward) arguments.tensor_grads = addresses(plan, *tensor_grads, true);
   arguments.statistics = buffers.at(0, 2, "buffer").floats(2 * plan.statistics, "statistics");

@@ -7,7 +7,7 @@ namespace {
 // A patch and its window should stay in L1, and a dense conv's inputs for a patch in L2.
 constexpr int kDepthwisePixels = 8192 / sizeof(Vec), kSumPixels = 4096 / sizeof(Vec);
 constexpr int kDenseVectors = 32768 / sizeof(Vec), kFewestDensePixels = 64;
-constexpr int kFewestStripPositions = 16;
+constexpr int kFewestStripPositions = 16, kFewestDirectRows = 4;
 
 // What threads can divide a node's planes into.
 enum Unit { kPosition, kRow, kBlock };
@@ -17,13 +17,18 @@ Unit unit_of(const Node& node) {
   return node.op == Op::kDense || node.is_depthwise() ? kRow : kBlock;
 }
 
+// Threads prefer strips, which keep each on the same data from node to node, if they come out even.
+int most_even_strips(int threads, int pieces, int most) {
+  for (int strips = std::min(threads, most); strips > 1; --strips) {
+    const bool even = ceil_div(pieces, strips) * strips * 8 <= int64_t{pieces} * 9;
+    if (even && threads % strips == 0) return strips;
+  }
+  return 1;
+}
+
 bool can_stream(const Graph& graph, const Node& node) {
-  const Grid& source = graph.source_grid(node);
   const auto clamped = [&](const Run& run) { return clamps(graph.nodes[run.value].activation); };
-  return (node.op == Op::kDepthwise || node.op == Op::kAverage) && node.kernel == 3 &&
-         node.stride <= 2 && node.pad_top == 1 && node.pad_left == 1 &&
-         node.grid.tile_height == ceil_div(source.tile_height, node.stride) &&
-         node.grid.tile_width == ceil_div(source.tile_width, node.stride) &&
+  return (node.op == Op::kDepthwise || node.op == Op::kAverage) && graph.fits_bands(node) &&
          std::all_of(node.sources.begin(), node.sources.end(), clamped);
 }
 
@@ -41,12 +46,16 @@ Plan::Plan(Graph description) : graph(std::move(description)), nodes(graph.nodes
     const Range members = graph.stages[stage].nodes;
     for (int index = members.begin; index < members.end; ++index) nodes[index].stage = stage;
   }
-  for (int input = 0; input < graph.inputs; ++input) {
-    plan_value(input);
+  for (int input = 0; input < graph.inputs; ++input)
     input_runs.push_back({{input, 0, graph.nodes[input].channels}});
+  for (int index = 0; index < int(nodes.size()); ++index) plan_value(index);
+  if (graph.direct_rows) {
+    plan_direct();
+    return;
   }
+  for (int index = 0; index < int(nodes.size()); ++index) plan_planes(index);
   for (int index = graph.inputs; index < int(nodes.size()); ++index) {
-    plan_value(index), plan_kernel(index), plan_threads(index);
+    plan_kernel(index), plan_threads(index);
     if (!nodes[index].streams) plan_sweeps(index);
   }
   plan_gradients();
@@ -62,6 +71,17 @@ void Plan::plan_value(int index) {
   channels += node.channels, statistics += node.norm == Norm::kBatch ? node.channels : 0;
   widest = std::max(widest, node.channels);
   plan.plain = node.is_plain(), plan.activation = node.activation;
+  plan.summed = node.norm == Norm::kBatch || graph.trains(node.bias) || graph.trains(node.scale) ||
+                graph.trains(node.shift);
+  if (node.weight < 0) return;
+  plan.weight_row = node.source_channels() / node.groups * node.kernel * node.kernel;
+  plan.weight_offset = trained_weights;
+  if (graph.trains(node.weight)) trained_weights += int64_t{plan.weight_row} * node.channels;
+}
+
+void Plan::plan_planes(int index) {
+  const Node& node = graph.nodes[index];
+  NodePlan& plan = nodes[index];
   // An odd pitch keeps the planes of a slice out of each other's cache sets.
   const int positions = graph.positions(node.grid);
   plan.pitch = (positions + (positions >= 256 ? 34 : 0)) | 1;
@@ -72,10 +92,16 @@ void Plan::plan_value(int index) {
   const int last_images = graph.batch - (graph.passes() - 1) * graph.pass_images;
   plan.live = live(graph.pass_images);
   plan.last_live = graph.takes_statistics() ? live(last_images) : plan.live;
-  if (node.weight < 0) return;
-  plan.weight_row = node.source_channels() / node.groups * node.kernel * node.kernel;
-  plan.weight_offset = trained_weights;
-  if (graph.trains(node.weight)) trained_weights += int64_t{plan.weight_row} * node.channels;
+}
+
+void Plan::plan_direct() {
+  const Grid& grid = graph.nodes[1].grid;
+  const int64_t rows = graph.direct_rows + 2 * kDirectHalo;
+  scratch_vectors = 2 * kDirectFilterVectors * graph.lane_groups() + 3 * rows * grid.width;
+  const int pieces = graph.batch * grid.height;
+  const int strips = most_even_strips(graph.members, pieces, pieces / kFewestDirectRows);
+  for (NodePlan& plan : nodes)
+    plan.pieces = pieces, plan.strips = strips, plan.shares = graph.members / strips;
 }
 
 void Plan::plan_kernel(int index) {
@@ -101,13 +127,7 @@ void Plan::plan_threads(int index) {
   const int rows = std::min(graph.source_grid(node).tile_height, node.grid.tile_height);
   const Unit unit = unit_of(node);
   plan.pieces = unit == kPosition ? positions : graph.blocks() * (unit == kRow ? rows : 1);
-  // Prefer strips, which keep a thread on the same data from node to node, if they come out even.
-  for (plan.strips = graph.members; plan.strips > 1; --plan.strips) {
-    const bool even =
-        ceil_div(plan.pieces, plan.strips) * plan.strips * 8 <= int64_t{plan.pieces} * 9;
-    const bool long_enough = positions / plan.strips >= kFewestStripPositions;
-    if (graph.members % plan.strips == 0 && even && long_enough) break;
-  }
+  plan.strips = most_even_strips(graph.members, plan.pieces, positions / kFewestStripPositions);
   plan.shares = graph.members / plan.strips;
 }
 
@@ -226,8 +246,6 @@ void Plan::plan_gradients() {
     Node& node = graph.nodes[index];
     NodePlan& plan = nodes[index];
     plan.cleared |= !written[index];
-    plan.summed = node.norm == Norm::kBatch || graph.trains(node.bias) ||
-                  graph.trains(node.scale) || graph.trains(node.shift);
     if (node.op == Op::kDense && node.is_pointwise()) {
       const Stage& stage = graph.stages[plan.stage];
       plan.settled = stage.is_projection(index) && stage.slices() > 1 &&

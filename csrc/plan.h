@@ -67,8 +67,12 @@ int depthwise_chunk(const Sweep& sweep);
 // Pixels that a product activates at a time.
 constexpr int kPendingPixels = 8;
 
-// How much moves between a tensor and planes at a time.
-constexpr int kTransferVectors = 256;
+// A direct graph's scratch: for each conv and vector of channels, and in rows on each side of a
+// chunk.
+constexpr int kDirectFilterVectors = 19, kDirectHalo = 2;
+
+// The most that moves between a tensor and planes at a time.
+constexpr int kTransferVectors = 128 * kLanes;
 
 class Plan {
  public:
@@ -81,11 +85,13 @@ class Plan {
   Neighbours neighbours;
   int channels = 0, statistics = 0, widest = 0;
   int64_t trained_weights = 0;
-  int64_t saved_vectors = 0, forward_vectors = 0, backward_vectors = 0;      // For one pass.
-  int64_t scratch_vectors = 2 * kTransferVectors, scratch_entries = kLanes;  // Per thread.
+  int64_t saved_vectors = 0, forward_vectors = 0, backward_vectors = 0;  // For one pass.
+  int64_t scratch_vectors = kTransferVectors, scratch_entries = kLanes;  // Per thread.
 
  private:
   void plan_value(int index);
+  void plan_planes(int index);
+  void plan_direct();
   void plan_kernel(int index);
   void plan_threads(int index);
   void plan_sweeps(int index);

@@ -4,6 +4,9 @@
 namespace sdc {
 namespace {
 
+constexpr int kPieceVectors = 64;
+static_assert(2 * kPieceVectors <= kTransferVectors);
+
 // Gives each lane the value in its image's first tile.
 Vec spread(Lanes lanes, Vec x) {
   if (lanes.tiles() == 1) return x;
@@ -73,7 +76,7 @@ void for_each_piece(const Worker& worker, int index, Body body) {
   const int pixels = sum ? 1 : node.grid.pixels();
   const int source_pixels = sum ? 1 : worker.plan.graph.source_grid(node).pixels();
   const int longest = plan.sweep->most_pixels * std::max(pixels, source_pixels);
-  const int chunk = std::clamp(kTransferVectors / 4 / longest, 1, kPlanewiseChunk);
+  const int chunk = std::clamp(kPieceVectors / longest, 1, kPlanewiseChunk);
   const Rows first{worker.scratch, longest}, second = first.from(chunk);
   for (int channel = channels.begin; channel < channels.end; channel += chunk) {
     const Run own{index, channel, std::min(chunk, channels.end - channel)};

@@ -1,7 +1,5 @@
 #include "products.h"
 
-#include <array>
-
 namespace sdc {
 namespace {
 
@@ -28,12 +26,6 @@ template <int Column>
 SDC_INLINE void prefetch_ahead(const Vec* vector) {
   if (Column * sizeof(Vec) % 64 == 0)
     __builtin_prefetch(reinterpret_cast<const char*>(vector) + 768);
-}
-
-// Keeps the compiler from holding every offset from this address in a register of its own.
-SDC_INLINE const Vec* opaque(const Vec* address) {
-  asm("" : "+r"(address));
-  return address;
 }
 
 // How a product finds its operands.
@@ -149,16 +141,10 @@ void correlate_rows(const Product& product, int first_row, Range depth, float* w
 }
 
 // The kernels by access, then by row count.
-template <int Height, class Pick, int... I>
-constexpr auto table_of(Pick pick, std::integer_sequence<int, I...>) {
-  return std::array{pick.template operator()<I % Height + 1, I / Height>()...};
-}
-constexpr auto kMultiply =
-    table_of<kTallest>([]<int M, int How>() { return multiply_rows<M, How>; },
-                       std::make_integer_sequence<int, (kFetching + 1) * kTallest>{});
-constexpr auto kCorrelate =
-    table_of<kTall>([]<int M, int How>() { return correlate_rows<M, How>; },
-                    std::make_integer_sequence<int, (kActivating + 1) * kTall>{});
+constexpr auto kMultiply = table<(kFetching + 1) * kTallest>(
+    []<int I>() { return multiply_rows<I % kTallest + 1, I / kTallest>; });
+constexpr auto kCorrelate = table<(kActivating + 1) * kTall>(
+    []<int I>() { return correlate_rows<I % kTall + 1, I / kTall>; });
 auto multiplier(Access how, Range rows) { return kMultiply[how * kTallest + rows.size() - 1]; }
 auto correlator(Access how, Range rows) { return kCorrelate[how * kTall + rows.size() - 1]; }
 

@@ -82,6 +82,13 @@ class Crew {
 
   void run() {
     if (shared_.backward) everyone(clear_gradients);
+    graph_.direct_rows ? together(run_direct) : run_passes();
+    if (shared_.backward) meet(), everyone(finish_gradients);
+    finish_uncached_stores();
+  }
+
+ private:
+  void run_passes() {
     const std::span<Worker> all = workers_;
     for (int first = 0; first + all[0].team < graph_.passes(); first += graph_.teams) {
       workers_ =
@@ -94,11 +101,8 @@ class Crew {
       shared_.backward ? backward() : forward();
     }
     workers_ = all;
-    if (shared_.backward) meet(), everyone(finish_gradients);
-    finish_uncached_stores();
   }
 
- private:
   // Every member of a team takes its share of a step before any starts the next.
   template <class Step, class... Args>
   void together(Step step, Args... args) {

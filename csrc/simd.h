@@ -1,6 +1,7 @@
 // The vector type that every kernel is written over. Only this file knows instruction sets.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -47,6 +48,29 @@ SDC_INLINE void dispatch(int value, Body body) {
   unroll<N>([&](auto constant) SDC_INLINE_LAMBDA {
     if (value == constant) body(constant);
   });
+}
+
+// An array of pick<0>() ... pick<N - 1>(), such as the instances of a kernel.
+template <int N, class Pick>
+constexpr auto table(Pick pick) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) {
+    return std::array{pick.template operator()<I>()...};
+  }(std::make_integer_sequence<int, N>{});
+}
+
+// Keeps the compiler from holding every offset from this address in a register of its own.
+template <class Element>
+SDC_INLINE Element* opaque(Element* address) {
+  asm("" : "+r"(address));
+  return address;
+}
+
+// Keeps the compiler from loading a vector again for each use.
+SDC_INLINE Vec in_register(Vec x) {
+#if defined(__AVX512F__)
+  asm("" : "+v"(x));
+#endif
+  return x;
 }
 
 SDC_INLINE Vec splat(float x) { return x - Vec{}; }
@@ -103,6 +127,8 @@ SDC_INLINE Vec permute(Vec x, Ints from) {
   return Vec{x[from[0]], x[from[1]], x[from[2]], x[from[3]]};
 #endif
 }
+
+constexpr bool kMasksAreFree = kLanes == 16;
 
 // Touches only the first `count` elements, at any alignment. The other lanes load as zero.
 template <class Vector, class Element>

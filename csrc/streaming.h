@@ -1,45 +1,16 @@
-// The usual depthwise conv, 3x3 with padding 1, straight from plane to plane. A band of rows slides
-// across the map in registers, so cache misses overlap with arithmetic and nothing is staged. This
-// file has what forward and backward share.
+// What forward and backward share in taking a 3x3 depthwise conv straight from plane to plane.
 #pragma once
 
+#include "bands.h"
 #include "staging.h"
 
 namespace sdc::streaming {
-
-SDC_INLINE Vec shifted(const LaneShift& shift, Vec x) {
-  return keep(shift.lanes, permute(x, shift.from));
-}
 
 template <bool Masked>
 SDC_INLINE Vec masked(const uint16_t* live, int64_t position, Vec x) {
   if constexpr (Masked) return keep(live[position], x);
   return x;
 }
-
-// Consecutive rows of a plane. The first and the last may lie in a neighbouring tile, or nowhere.
-template <int Count, bool ReachesUp>
-struct Band {
-  int64_t starts[Count];
-  const LaneShift *top, *bottom;
-
-  SDC_INLINE Band(const Neighbours& neighbours, const Grid& grid, int block, int first) {
-    const int height = grid.tile_height, last = first + Count - 1;
-    const auto start = [&](int y) { return (int64_t{block} * height + y) * grid.tile_width; };
-    unroll<Count>([&](auto i) SDC_INLINE_LAMBDA { starts[i] = start(first + i); });
-    top = bottom = &neighbours.same;
-    if (first < 0) top = &neighbours.up, starts[0] = start(top->lanes ? height - 1 : 0);
-    if (last >= height)
-      bottom = &neighbours.down, starts[Count - 1] = start(bottom->lanes ? 0 : height - 1);
-  }
-
-  template <class Read>
-  SDC_INLINE Vec at(int row, int64_t x, Read read) const {
-    const Vec value = read(starts[row] + x);
-    if (row == 0 && ReachesUp) return shifted(*top, value);
-    return row == Count - 1 ? shifted(*bottom, value) : value;
-  }
-};
 
 // Prefetches the next Count vectors.
 template <int Count>
@@ -51,21 +22,17 @@ SDC_INLINE void prefetch(const Vec*& next) {
 }
 
 // A thread's part of a node.
-struct Strip {
+struct Strip : bands::Geometry {
   const Node& node;
-  const Neighbours& neighbours;
-  Grid fine, coarse;
-  Range rows;  // Of the coarse grid, counted through all blocks.
-  Range sources;
+  Range rows, sources;
   int multiplier;
   int64_t fine_pitch, coarse_pitch;
   bool masked;
 
   Strip(const Worker& worker, int index)
-      : node(worker.node(index)),
-        neighbours(worker.plan.neighbours),
-        fine(worker.plan.graph.source_grid(node)),
-        coarse(node.grid) {
+      : Geometry{worker.plan.neighbours, worker.plan.graph.source_grid(worker.node(index)),
+                 worker.node(index).grid},
+        node(worker.node(index)) {
     static constexpr float k = 1.f / 9, kAverage[] = {k, k, k, k, k, k, k, k, k};
     const NodePlan& plan = worker.plan.nodes[index];
     const int source = node.sources[0].value, channels = node.source_channels();
@@ -86,23 +53,6 @@ struct Strip {
   SDC_INLINE void for_each_piece(Body body) const {
     for (int row = rows.begin; row < rows.end; row += piece_rows_)
       body(Range{row, std::min(row + piece_rows_, rows.end)});
-  }
-
-  // Calls body(block, first row, row count as a constant) in bands of up to Most rows.
-  template <int Most, class Body>
-  SDC_INLINE void for_each_band(Range piece, Body body) const {
-    const int height = coarse.tile_height;
-    int block = piece.begin < height ? 0 : piece.begin / height, y = piece.begin - block * height;
-    for (int left = piece.size(); left > 0; left -= height - y, ++block, y = 0) {
-      const int end = std::min(height, y + left);
-      int row = y;
-      for (; row + Most <= end; row += Most) body(block, row, std::integral_constant<int, Most>{});
-      if constexpr (Most > 2)
-        if (row + 2 <= end)
-          body(block, std::exchange(row, row + 2), std::integral_constant<int, 2>{});
-      if constexpr (Most > 1)
-        if (row < end) body(block, row, std::integral_constant<int, 1>{});
-    }
   }
 
   // How far ahead of a band to prefetch on the fine and the coarse grid: further down the strip, or

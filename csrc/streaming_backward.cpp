@@ -1,90 +1,90 @@
 // One sweep gives the source's gradient, the weights' gradient, and the sums for the source's norm.
-#include <array>
-
 #include "streaming.h"
 
 namespace sdc {
 namespace streaming {
 namespace {
 
-// One channel's constants. There are too few registers for them, so they stay in memory.
-struct Channel {
-  Clamp source;
-  Vec center{}, taps[9] = {}, slope{}, offset{};
-  const Vec *source_raw = nullptr, *grad = nullptr, *raw = nullptr;
-  const uint16_t *source_live = nullptr, *live = nullptr;
-  Vec* source_grad = nullptr;
-};
-
 // What becomes of the source's gradient.
 enum Mode { kDrop, kOverwrite, kOverwriteUncached, kAdd, kComplete };
 
 constexpr int kPlainSum = 9, kWeightedSum = 10, kTotals = 11;  // After the nine weight gradients.
 
-template <int Stride, bool Masked, int Kind>
-__attribute__((noinline)) void unfilter(const Strip& strip, Range piece, const Channel& channel,
-                                        float* totals) {
-  // At stride 2 no tap reaches up or to the left.
-  constexpr int kBefore = Stride == 1, kBandRows = Stride == 1 && kRegisters == 32 ? 2 : 1;
-  const Clamp& source = channel.source;
-  const Vec *const grad = channel.grad, *const raw = channel.raw,
-                   *const source_raw = channel.source_raw;
-  Vec* const source_grad = channel.source_grad;
-  const int64_t width = strip.fine.tile_width, out_width = strip.coarse.tile_width;
+// There are too few registers for these, so they stay in memory.
+struct Constants {
+  Clamp source;
+  Vec center{}, taps[9] = {}, slope{}, offset{};
+};
+
+struct Planes {
+  const Vec *source_raw, *grad, *raw;
+  Vec* source_grad;
+  const uint16_t *source_live, *live;
+};
+
+template <bool Masked, int Kind>
+struct Channel : Planes {
+  const Strip& strip;
+  const Constants& constants;
   Vec sums[kTotals] = {};
-  const auto read = [&](int64_t p) SDC_INLINE_LAMBDA {
-    return masked<Masked>(channel.live, p, grad[p] + (raw[p] * channel.slope + channel.offset));
-  };
-  strip.for_each_band<kBandRows>(piece, [&](int block, int y, auto count) SDC_INLINE_LAMBDA {
-    constexpr int R = count, kRows = R + 1 + kBefore, kPixels = R * Stride * Stride;
-    const Band<kRows, kBefore> band(strip.neighbours, strip.coarse, block, y - kBefore);
-    const int64_t first = (int64_t{block} * strip.fine.tile_height + y * Stride) * width;
-    const bool has_odd_row = y * Stride + 1 < strip.fine.tile_height;
-    const auto ahead = strip.lookahead(block * strip.coarse.tile_height + y, R, Stride);
-    const int64_t coming = band.starts[kBefore] + out_width + ahead.second;
-    const Vec *next_grad = grad + coming, *next_raw = raw + coming;
-    const Vec *next_source = source_raw + first + ahead.first,
-              *next_source_grad = source_grad + first + ahead.first;
-    Vec window[3][kRows] = {};
-    const auto slide = [&](int64_t x, const LaneShift* side) SDC_INLINE_LAMBDA {
-      unroll<kRows>([&](auto i) SDC_INLINE_LAMBDA {
-        window[0][i] = window[1][i], window[1][i] = window[2][i];
-        window[2][i] = !side || side->lanes ? band.at(i, x, read) : Vec{};
-        if (side && side->lanes) window[2][i] = shifted(*side, window[2][i]);
-      });
+
+  SDC_INLINE Vec tap(int t) const { return in_register(constants.taps[t]); }
+
+  SDC_INLINE Vec read(int64_t start, int64_t x) const {
+    return masked<Masked>(source_live, start + x, constants.source(opaque(source_raw + x)[start]));
+  }
+
+  SDC_INLINE Vec read_gradient(int64_t start, int64_t x) const {
+    const Vec correction = opaque(raw + x)[start] * constants.slope + constants.offset;
+    return masked<Masked>(live, start + x, opaque(grad + x)[start] + correction);
+  }
+
+  template <int R, int Stride>
+  SDC_INLINE auto prefetcher(int row, int64_t source_start) const {
+    const auto ahead = strip.lookahead(row, R, Stride);
+    const int64_t coarse = int64_t{row + 1} * strip.coarse.tile_width + ahead.second;
+    const int64_t fine = source_start + ahead.first;
+    return [=, this](int64_t x) SDC_INLINE_LAMBDA {
+      const auto fetch = [&](const Vec* plane, int64_t start, auto count) SDC_INLINE_LAMBDA {
+        const Vec* next = plane + start + x * count;
+        prefetch<count>(next);
+      };
+      const std::integral_constant<int, R> results;
+      const std::integral_constant<int, R * Stride * Stride> sources;
+      fetch(grad, coarse, results), fetch(raw, coarse, results), fetch(source_raw, fine, sources);
+      if (Kind != kDrop && Kind != kOverwriteUncached) fetch(source_grad, fine, sources);
     };
-    const auto visit = [&](int64_t x) SDC_INLINE_LAMBDA {
-      unroll<kPixels>([&](auto i) SDC_INLINE_LAMBDA {
-        constexpr int u = i / Stride, v = i % Stride;
-        if (Stride == 2 && ((u && !has_odd_row) || (v && 2 * x + 1 == width))) return;
-        const int64_t p = first + u * width + x * Stride + v;
-        const Vec value = masked<Masked>(channel.source_live, p, source(source_raw[p]));
-        Vec g = -Vec{};
-        // The last taps meet the oldest gradients, so the chain of sums can start with them.
-        unroll<9>([&](auto j) SDC_INLINE_LAMBDA {
-          constexpr int t = 2 - j / 3 + j % 3 * 3, dy = u + 1 - t / 3, dx = v + 1 - t % 3;
-          if constexpr (dy % Stride == 0 && dx % Stride == 0) {
-            const Vec given = window[dx / Stride + 1][dy / Stride + kBefore];
-            g += channel.taps[t] * given, sums[t] += value * given;
-          }
-        });
-        if constexpr (Kind != kDrop) {
-          if (Kind == kComplete) g += source_grad[p];
-          // A clamped value sits on its bound.
-          g = masked<Masked>(channel.source_live, p,
-                             strictly_between(value, source.low, source.high, g));
-          sums[kPlainSum] += g, sums[kWeightedSum] += g * (source_raw[p] - channel.center);
-          store(source_grad + p, Kind == kAdd ? source_grad[p] + g : g, Kind == kOverwriteUncached);
-        }
-      });
-      prefetch<R>(next_grad), prefetch<R>(next_raw), prefetch<kPixels>(next_source);
-      if (Kind != kDrop && Kind != kOverwriteUncached) prefetch<kPixels>(next_source_grad);
-    };
-    if (kBefore) slide(out_width - 1, &strip.neighbours.left);
-    slide(0, nullptr);
-    for (int64_t x = 1; x < out_width; ++x) slide(x, nullptr), visit(x - 1);
-    slide(0, &strip.neighbours.right), visit(out_width - 1);
-  });
+  }
+
+  template <int Count>
+  SDC_INLINE void pass_back(int64_t first, int64_t step, int64_t x, const Vec (&values)[Count],
+                            Vec (&grads)[Count]) {
+    if (Kind == kDrop) return;
+    Vec* const column = opaque(source_grad + x);
+    const Clamp& source = constants.source;
+    unroll<Count>([&](auto i) SDC_INLINE_LAMBDA {
+      const int64_t start = first + i * step;
+      Vec g = Kind == kComplete ? grads[i] + column[start] : grads[i];
+      // A clamped value sits on its bound.
+      g = masked<Masked>(source_live, start + x,
+                         strictly_between(values[i], source.low, source.high, g));
+      sums[kPlainSum] += g;
+      sums[kWeightedSum] += g * (opaque(source_raw + x)[start] - constants.center);
+      grads[i] = Kind == kAdd ? column[start] + g : g;
+    });
+    unroll<Count>([&](auto i) SDC_INLINE_LAMBDA {
+      store(column + first + i * step, grads[i], Kind == kOverwriteUncached);
+    });
+  }
+};
+
+template <int Stride, bool Masked, int Kind>
+__attribute__((noinline)) void unfilter(const Strip& strip, Range piece, const Planes& planes,
+                                        const Constants& constants, float* totals) {
+  Channel<Masked, Kind> channel{planes, strip, constants};
+  bands::unfilter<Stride>(strip, piece, channel, channel.sums);
+  Vec sums[kTotals];
+  unroll<kTotals>([&](auto i) SDC_INLINE_LAMBDA { sums[i] = channel.sums[i]; });
   sum_each<kTotals>(sums, totals);
 }
 
@@ -110,27 +110,29 @@ void backward(const Worker& worker, int index, const Strip& strip) {
     const bool uncached = worker.node(run.value).uncached && strip.multiplier == 1;
     const Mode overwriting = uncached ? kOverwriteUncached : kOverwrite;
     const Mode adding = from.completer == index ? kComplete : kAdd;
-    Channel channel{Clamp(from.activation)};
-    channel.source_live = worker.live(run.value).lanes.data(),
-    channel.live = worker.live(index).lanes.data();
+    Constants constants{Clamp(from.activation)};
     for (int i = 0, c = at * strip.multiplier; i < run.count; ++i) {
-      channel.source.take(affine.scale, affine.shift, run.channel + i),
-          channel.center = splat(affine.center[run.channel + i]);
-      channel.source_raw = sources[i], channel.source_grad = source_grads[i];
+      constants.source.take(affine.scale, affine.shift, run.channel + i);
+      constants.center = splat(affine.center[run.channel + i]);
       GradientSums& sums = worker.sums[from.first_channel + run.channel + i];
       for (int j = 0; j < strip.multiplier; ++j, ++c) {
         // The scale is left out of the sweep, and goes into the taps and the totals instead.
         const float scale = own.scale[c], *weights = strip.weights(c);
-        unroll<9>([&](auto t) SDC_INLINE_LAMBDA { channel.taps[t] = splat(weights[t] * scale); });
-        if (batch) channel.slope = splat(own.slope[c]), channel.offset = splat(own.offset[c]);
-        channel.grad = worker.gradient(index, c),
-        channel.raw = batch ? worker.plane(index, c) : channel.grad;
+        unroll<9>([&](auto t) SDC_INLINE_LAMBDA { constants.taps[t] = splat(weights[t] * scale); });
+        if (batch) constants.slope = splat(own.slope[c]), constants.offset = splat(own.offset[c]);
+        const Vec* grad = worker.gradient(index, c);
+        const Planes planes{sources[i],
+                            grad,
+                            batch ? worker.plane(index, c) : grad,
+                            source_grads[i],
+                            worker.live(run.value).lanes.data(),
+                            worker.live(index).lanes.data()};
         const auto kernel = kernels[!passes_on                ? kDrop
                                     : run.overwrite && j == 0 ? overwriting
                                                               : adding];
         strip.for_each_piece([&](Range piece) {
           float totals[kTotals];
-          kernel(strip, piece, channel, totals);
+          kernel(strip, piece, planes, constants, totals);
           for (int t = 0; weight_grads && t < 9; ++t) weight_grads[c * 9 + t] += totals[t] * scale;
           if (completes) sums.plain += totals[kPlainSum], sums.weighted += totals[kWeightedSum];
         });

@@ -4,7 +4,7 @@ namespace sdc {
 namespace streaming {
 namespace {
 
-constexpr int kBandRows = kRegisters == 32 ? 4 : 2;
+using bands::shifted;
 
 constexpr int kSmallTile = 4;  // Pixels.
 
@@ -14,6 +14,7 @@ enum Epilogue { kStore, kMeasure, kFinish };
 // One channel's input and output.
 template <bool Masked, int Kind>
 struct Channel {
+  const Strip& strip;
   Clamp source, finish;
   const uint16_t *source_live, *live;
   bool uncached;
@@ -23,15 +24,29 @@ struct Channel {
   float pivot = 0;
   Vec sums[2] = {};  // Of the results' distances from the pivot, and of their squares.
 
-  SDC_INLINE Vec read(int64_t p) const {
+  SDC_INLINE Vec tap(int t) const { return splat(weights[t]); }
+
+  SDC_INLINE Vec read(int64_t start, int64_t x) const {
+    const int64_t p = start + x;
     return masked<Masked>(source_live, p, Kind == kFinish ? raw[p] : source(raw[p]));
   }
 
+  template <int R, int Stride>
+  SDC_INLINE auto prefetcher(int row, int64_t source_start) const {
+    const auto ahead = strip.lookahead(row, R, Stride);
+    const Vec* in = raw + source_start + strip.fine.tile_width + ahead.first;
+    const Vec* out =
+        uncached ? in : results + int64_t{row} * strip.coarse.tile_width + ahead.second;
+    return [=](int64_t) mutable SDC_INLINE_LAMBDA {
+      prefetch<R * Stride * Stride>(in), prefetch<R>(out);
+    };
+  }
+
   template <int Count>
-  SDC_INLINE void write(int64_t first, int64_t step, const Vec (&values)[Count]) {
+  SDC_INLINE void write(int64_t start, int64_t step, int64_t x, const Vec (&values)[Count]) {
     Vec sum{}, squares{};
     unroll<Count>([&](auto i) SDC_INLINE_LAMBDA {
-      const int64_t p = first + i * step;
+      const int64_t p = start + i * step + x;
       store(results + p, Kind == kFinish ? finish(values[i]) : values[i],
             Kind != kFinish && uncached);
       if constexpr (Kind == kMeasure) {
@@ -48,58 +63,7 @@ template <int Stride>
 struct InBands {
   template <class Channel>
   SDC_INLINE static void filter(const Strip& strip, Range piece, Channel& channel) {
-    Vec taps[9];
-    unroll<9>([&](auto t) SDC_INLINE_LAMBDA { taps[t] = splat(channel.weights[t]); });
-    const int64_t width = strip.fine.tile_width, out_width = strip.coarse.tile_width;
-    const auto read = [&](int64_t p) SDC_INLINE_LAMBDA { return channel.read(p); };
-    const auto filter_band = [&](int block, int y, auto count) SDC_INLINE_LAMBDA {
-      constexpr int R = count, N = (R - 1) * Stride + 3;
-      const Band<N, true> band(strip.neighbours, strip.fine, block, y * Stride - 1);
-      const int row = block * strip.coarse.tile_height + y;
-      const auto ahead = strip.lookahead(row, R, Stride);
-      const Vec* next_in = channel.raw + band.starts[1] + width + ahead.first;
-      const Vec* next_out =
-          channel.uncached ? next_in : channel.results + row * out_width + ahead.second;
-      // partial[k] holds the outputs for which the current column is the kernel's column k.
-      Vec partial[3][R] = {};
-      const auto add_column = [&](int64_t x, const LaneShift* side,
-                                  auto... columns) SDC_INLINE_LAMBDA {
-        unroll<N>([&](auto i) SDC_INLINE_LAMBDA {
-          Vec value = band.at(i, x, read);
-          if (side) value = shifted(*side, value);
-          unroll<R>([&](auto r) SDC_INLINE_LAMBDA {
-            constexpr int ky = i - r * Stride;
-            if constexpr (ky >= 0 && ky < 3)
-              ((partial[columns][r] += taps[ky * 3 + columns] * value), ...);
-          });
-        });
-      };
-      const auto advance = [&]() SDC_INLINE_LAMBDA {
-        unroll<R>([&](auto r) SDC_INLINE_LAMBDA {
-          partial[2][r] = partial[1][r], partial[1][r] = partial[0][r], partial[0][r] = Vec{};
-        });
-      };
-      const auto emit = [&](int64_t x) SDC_INLINE_LAMBDA {
-        channel.write(row * out_width + x, out_width, partial[2]);
-        prefetch<R * Stride * Stride>(next_in), prefetch<R>(next_out);
-      };
-      const Neighbours& sides = strip.neighbours;
-      if (sides.left.lanes) add_column(width - 1, &sides.left, 0);
-      advance();
-      if constexpr (Stride == 1) {
-        add_column(0, nullptr, 0, 1), advance();
-        for (int64_t x = 1; x < width; ++x) add_column(x, nullptr, 0, 1, 2), emit(x - 1), advance();
-        if (sides.right.lanes) add_column(0, &sides.right, 2);
-        emit(width - 1);
-      } else {
-        for (int64_t x = 0; x < out_width; ++x) {
-          add_column(2 * x, nullptr, 1), advance();
-          if (2 * x + 1 < width) add_column(2 * x + 1, nullptr, 0, 2);
-          emit(x), advance();
-        }
-      }
-    };
-    strip.for_each_band<kBandRows / Stride>(piece, filter_band);
+    bands::filter<Stride>(strip, piece, channel);
   }
 };
 
@@ -113,7 +77,7 @@ struct WholeTile {
     for (int64_t block = piece.begin / Height; block < piece.end / Height; ++block) {
       Vec padded[H + 2][W + 2], results[Height * Width];
       unroll<H * W>([&](auto p) SDC_INLINE_LAMBDA {
-        padded[p / W + 1][p % W + 1] = channel.read(block * H * W + p);
+        padded[p / W + 1][p % W + 1] = channel.read(block * H * W, p);
       });
       unroll<W>([&](auto x) SDC_INLINE_LAMBDA {
         padded[0][x + 1] = shifted(sides.up, padded[H][x + 1]);
@@ -131,7 +95,7 @@ struct WholeTile {
         const Vec sum = row[0] * taps[0] + row[1] * taps[1] + row[2] * taps[2];
         results[p] = ky ? results[p] + sum : sum;
       });
-      channel.write(block * Height * Width, 1, results);
+      channel.write(block * Height * Width, 1, 0, results);
     }
   }
 };
@@ -146,9 +110,12 @@ __attribute__((noinline)) void forward(const Worker& worker, int index, const St
   for_each_run(strip.node.sources, strip.sources, [&](Run run, int at) SDC_INLINE_LAMBDA {
     const Affine affine = worker.shared.affines[run.value];
     const Rows sources = worker.planes(run);
-    Channel<Masked, Kind> channel{Clamp(worker.plan.nodes[run.value].activation),
-                                  Clamp(strip.node.activation), worker.live(run.value).lanes.data(),
-                                  live.lanes.data(), strip.node.uncached};
+    Channel<Masked, Kind> channel{strip,
+                                  Clamp(worker.plan.nodes[run.value].activation),
+                                  Clamp(strip.node.activation),
+                                  worker.live(run.value).lanes.data(),
+                                  live.lanes.data(),
+                                  strip.node.uncached};
     for (int i = 0, c = at * multiplier; i < run.count; ++i) {
       channel.raw = sources[i], channel.source.take(affine.scale, affine.shift, run.channel + i);
       for (const int end = c + multiplier; c < end; ++c) {

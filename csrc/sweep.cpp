@@ -32,6 +32,22 @@ struct Axis {
   }
 };
 
+// On thin maps, most taps of a large kernel only ever meet padding.
+void drop_idle_taps(Window& window) {
+  std::vector<bool> blank(window.cells);
+  for (int cell : window.blanks) blank[cell] = true;
+  for (Phase& phase : window.phases) {
+    size_t kept = 0;
+    for (size_t tap = 0; tap < phase.tap_cells.size(); ++tap) {
+      const auto is_blank = [&](int cell) { return blank[cell + phase.tap_cells[tap]]; };
+      if (std::all_of(phase.cells.begin(), phase.cells.end(), is_blank)) continue;
+      phase.tap_cells[kept] = phase.tap_cells[tap],
+      phase.tap_weights[kept++] = phase.tap_weights[tap];
+    }
+    phase.tap_cells.resize(kept), phase.tap_weights.resize(kept);
+  }
+}
+
 }  // namespace
 
 Sweep::Sweep(const Stencil& stencil, Lanes lanes, int blocks, int strip_count, int pixels)
@@ -101,6 +117,7 @@ Window Sweep::make_window(Range rows) {
       for (int x = xs.begin; x < xs.end; ++x) add_cell(window, block, y, x);
   }
   std::erase_if(window.phases, [](const Phase& phase) { return phase.pixels.empty(); });
+  drop_idle_taps(window);
   return window;
 }
 

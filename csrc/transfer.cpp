@@ -1,23 +1,11 @@
 // Transposes between PyTorch's layouts and planes, at the edges of a chain.
+#include "elements.h"
 #include "staging.h"
 
 namespace sdc {
 namespace {
 
-SDC_INLINE Vec load(const float* from, int count) { return load_first<Vec>(from, count); }
-SDC_INLINE void store(float* to, Vec x, int count) { store_first(to, x, count); }
-
-SDC_INLINE Vec load(const uint16_t* from, int count) {
-  return Vec(__builtin_convertvector(load_first<HalfWords>(from, count), Words) << 16);
-}
-SDC_INLINE void store(uint16_t* to, Vec x, int count) {
-  const Words bits = Words(x), nearest_even = bits + 0x7fff + ((bits >> 16) & 1);
-  const Words rounded = x == x ? nearest_even : bits | 0x400000;
-  store_first(to, __builtin_convertvector(rounded >> 16, HalfWords), count);
-}
-
-// Past this size, results would not stay in cache anyway, so they are written around it.
-constexpr int64_t kUncachedBytes = 8 << 20;
+constexpr int kUsualLine = 256;  // Vectors.
 
 // A few channels at a few positions, which are evenly spaced in each lane's part of a tensor.
 struct Line {
@@ -27,21 +15,22 @@ struct Line {
   int shortest;
   int64_t ahead;  // From this line's elements to the next one's.
   bool uncached;
+  bool packed;  // It has all the channels, so a square can span several pixels.
   Rows scratch;
 };
 
 enum Direction { kImport, kExport };
 
 // Moves a square: in the tensor, count(lane) elements from each lane's start; in planes, `size`
-// vectors that are `step` apart.
-template <Direction Way, class Element, class Count>
-SDC_INLINE void move_square(Element* data, const Line& line, Count count, Vec* vectors,
-                            int64_t step, int size, bool uncached) {
+// vectors, each at vectors[place(i)].
+template <Direction Way, class Element, class Count, class Place>
+SDC_INLINE void move_square(Element* data, const Line& line, Count count, Vec* vectors, Place place,
+                            int size, bool uncached) {
   Vec square[kLanes];
   unroll<kLanes>([&](auto i) SDC_INLINE_LAMBDA {
     if (!uncached) __builtin_prefetch(data + line.starts[i] + line.ahead);
     if constexpr (Way == kExport) {
-      square[i] = i < size ? vectors[i * step] : Vec{};
+      square[i] = i < size ? vectors[place(i)] : Vec{};
     } else {
       square[i] = count(i) > 0 ? load(data + line.starts[i], count(i)) : Vec{};
     }
@@ -49,7 +38,7 @@ SDC_INLINE void move_square(Element* data, const Line& line, Count count, Vec* v
   transpose(square);
   unroll<kLanes>([&](auto i) SDC_INLINE_LAMBDA {
     if constexpr (Way == kImport) {
-      if (i < size) vectors[i * step] = square[i];
+      if (i < size) vectors[place(i)] = square[i];
     } else if (uncached) {
       store_uncached(reinterpret_cast<Vec*>(data + line.starts[i]), square[i]);
     } else if (count(i) > 0) {
@@ -59,40 +48,46 @@ SDC_INLINE void move_square(Element* data, const Line& line, Count count, Vec* v
 }
 
 template <Direction Way, class Element>
-void move_line(const Images& tensor, const Line& line, Rows rows) {
-  Element* const data = static_cast<Element*>(tensor.data);
+void move_line(Element* data, const Images& tensor, const Line& line, Rows rows) {
   const int channels = line.channels.size(), pixels = line.positions.size();
-  const auto move_full = [&](int64_t offset, Vec* vectors, int64_t step) SDC_INLINE_LAMBDA {
+  // Each lane has lengths[lane] * scale elements in a row, and the square starts at `first`.
+  const auto move_stretch = [&](Element* start, int first, int scale, Vec* vectors,
+                                auto place) SDC_INLINE_LAMBDA {
     const auto all = [](int) { return kLanes; };
-    if (Way == kExport && sizeof(Element) == 4 && line.uncached) {
-      move_square<Way>(data + offset, line, all, vectors, step, kLanes, true);
+    const auto some = [&](int lane) SDC_INLINE_LAMBDA {
+      return std::min(kLanes, line.lengths[lane] * scale - first);
+    };
+    const bool full = first + kLanes <= line.shortest * scale;
+    if (!full) {
+      move_square<Way>(start + first, line, some, vectors, place,
+                       std::min(kLanes, pixels * scale - first), false);
+    } else if (Way == kExport && sizeof(Element) == 4 && line.uncached) {
+      move_square<Way>(start + first, line, all, vectors, place, kLanes, true);
     } else {
-      move_square<Way>(data + offset, line, all, vectors, step, kLanes, false);
+      move_square<Way>(start + first, line, all, vectors, place, kLanes, false);
     }
   };
-  if (tensor.channel_stride == 1) {
+  if (tensor.channel_stride != 1) {
+    for (int channel = 0; channel < channels; ++channel)
+      for (int p = 0; p < pixels; p += kLanes)
+        move_stretch(data + channel * tensor.channel_stride, p, 1, rows[channel] + p,
+                     [](int i) { return i; });
+  } else if (line.packed) {
+    int64_t places[kTransferVectors];
+    for (int p = 0, i = 0; p < pixels; ++p)
+      for (int channel = 0; channel < channels; ++channel) places[i++] = channel * rows.pitch + p;
+    for (int first = 0; first < pixels * channels; first += kLanes)
+      move_stretch(data, first, channels, rows.first, [&](int i) { return places[first + i]; });
+  } else {
+    const auto place = [&](int i) { return i * rows.pitch; };
     for (int p = 0; p < pixels; ++p) {
+      Element* const pixel = data + p * tensor.column_stride;
       const auto count = [&](int lane)
                              SDC_INLINE_LAMBDA { return p < line.lengths[lane] ? channels : 0; };
       if (channels == kLanes && p < line.shortest) {
-        move_full(p * tensor.column_stride, rows[0] + p, rows.pitch);
+        move_stretch(pixel, 0, kLanes, rows[0] + p, place);
       } else {
-        move_square<Way>(data + p * tensor.column_stride, line, count, rows[0] + p, rows.pitch,
-                         channels, false);
-      }
-    }
-    return;
-  }
-  for (int channel = 0; channel < channels; ++channel) {
-    for (int p = 0; p < pixels; p += kLanes) {
-      const auto count = [&](int lane)
-                             SDC_INLINE_LAMBDA { return std::min(kLanes, line.lengths[lane] - p); };
-      const int64_t offset = channel * tensor.channel_stride + p;
-      if (p + kLanes <= line.shortest) {
-        move_full(offset, rows[channel] + p, 1);
-      } else {
-        move_square<Way>(data + offset, line, count, rows[channel] + p, 1,
-                         std::min(kLanes, pixels - p), false);
+        move_square<Way>(pixel, line, count, rows[0] + p, place, channels, false);
       }
     }
   }
@@ -100,7 +95,7 @@ void move_line(const Images& tensor, const Line& line, Rows rows) {
 
 template <Direction Way>
 void move_line(const Images& tensor, const Line& line, Rows rows) {
-  (tensor.bfloat16 ? move_line<Way, uint16_t> : move_line<Way, float>)(tensor, line, rows);
+  with_elements(tensor, [&](auto* data) { move_line<Way>(data, tensor, line, rows); });
 }
 
 // Cuts a pass's part of a tensor into lines, numbered in the order of the tensor's memory.
@@ -117,8 +112,11 @@ class Lines {
     joined_ = lanes_.tiles_x == 1 && grid_.tile_width == grid_.width &&
               tensor.row_stride == grid_.width * tensor.column_stride;
     stretch_ = joined_ ? grid_.pixels() : grid_.tile_width;
-    length_ = std::min(stretch_, kTransferVectors / (channels_last_ ? kLanes : 1));
-    depth_ = channels_last_ ? kLanes : kTransferVectors / length_;
+    packed_ = channels_last_ && tensor.column_stride == channels_ && channels_ % kLanes &&
+              channels_ * kLanes <= kTransferVectors;
+    depth_ = packed_ ? channels_ : channels_last_ ? kLanes : 1;
+    length_ = std::min(stretch_, std::max(kUsualLine / depth_ / kLanes, 1) * kLanes);
+    if (!channels_last_) depth_ = kUsualLine / length_;
     pieces_ = int(ceil_div(stretch_, length_)), groups_ = int(ceil_div(channels_, depth_));
     per_group_ = grid_.pixels() / stretch_ * pieces_;
   }
@@ -129,17 +127,19 @@ class Lines {
     const Graph& graph = worker_.plan.graph;
     const int64_t count = int64_t{graph.blocks()} * groups_ * per_group_;
     const int64_t end = count * (worker_.member + 1) / graph.members;
-    const bool large = int64_t{graph.batch} * tensor_.image_stride >= kUncachedBytes / 4;
-    const int64_t step = channels_last_ ? tensor_.column_stride : tensor_.channel_stride;
+    const bool large = outgrows_caches(tensor_, graph.batch);
+    const int64_t step = packed_          ? 0
+                         : channels_last_ ? tensor_.column_stride
+                                          : tensor_.channel_stride;
     Line line;
-    line.scratch = {worker_.scratch, length_};
+    line.packed = packed_, line.scratch = {worker_.scratch, length_};
     int64_t index = count * worker_.member / graph.members;
     for (Corner next = corner(index); index < end; ++index) {
       const Corner here = std::exchange(next, corner(index + 1));
       line.ahead = next.offset - here.offset;
       const int64_t misalignment =
           lay_out(line, here) | step | reinterpret_cast<uintptr_t>(tensor_.data) / 4;
-      line.uncached = kFillsCacheLines && large && misalignment % kLanes == 0;
+      line.uncached = large && misalignment % kLanes == 0;
       body(line);
     }
   }
@@ -193,7 +193,7 @@ class Lines {
   const Grid grid_;
   const int channels_;
   const bool channels_last_;
-  bool joined_;
+  bool joined_, packed_;
   int stretch_, length_, depth_, pieces_, groups_, per_group_;
 };
 

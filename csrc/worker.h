@@ -116,6 +116,9 @@ void streaming_backward(const Worker& worker, int node);
 void planewise_forward(const Worker& worker, int node);
 void planewise_backward(const Worker& worker, int node);
 
+// Takes this worker's share of a whole direct graph, in either direction.
+void run_direct(const Worker& worker);
+
 // Each moves this worker's share of the current images between a tensor and planes.
 void import_input(const Worker& worker, int input);
 void export_output(const Worker& worker, int output);

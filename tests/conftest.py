@@ -67,3 +67,10 @@ def cpu_backend(request, monkeypatch):
 def never_loses(monkeypatch):
     """Takes the CPU kernels wherever they can serve, even for sizes too small to gain."""
     monkeypatch.setattr("sdc_kernels.cpu.executor.would_lose", lambda call: None)
+
+
+@pytest.fixture
+def threads(monkeypatch):
+    """Sets the thread count, and lets even the smallest chain use it."""
+    monkeypatch.setattr("sdc_kernels.cpu.schedule.MACS_PER_THREAD", 1)
+    return lambda count: monkeypatch.setattr(torch, "get_num_threads", lambda: count)

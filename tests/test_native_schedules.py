@@ -13,18 +13,11 @@ from sdc_kernels import reference
 from sdc_kernels.backends import choose
 from sdc_kernels.call import describe_call
 from sdc_kernels.chain import Activation, Chain, Conv, Gate, Gather, Link, Mean, Pool, Sum, Upsample
-from sdc_kernels.cpu import costs, executor, isa, schedule, slicing
+from sdc_kernels.cpu import costs, executor, isa, slicing
 from sdc_kernels.function import run_chain
 from sdc_kernels.shapes import channel_origins, value_shapes
 
 ACTIVATIONS = [Activation.NONE, Activation.RELU, Activation.RELU6, Activation.SILU]
-
-
-@pytest.fixture
-def threads(monkeypatch):
-    """Sets the thread count, and lets even the smallest chain use it."""
-    monkeypatch.setattr(schedule, "MACS_PER_THREAD", 1)
-    return lambda count: monkeypatch.setattr(torch, "get_num_threads", lambda: count)
 
 
 def shuffle_schedules(rng, monkeypatch):
@@ -235,11 +228,11 @@ def test_a_channel_read_twice_is_left_to_pytorch():
 @pytest.mark.parametrize(
     ("chain", "layout", "training", "declined"),
     [
-        (chains.single(chains.depthwise(64)), torch.channels_last, True, True),
-        (chains.single(chains.depthwise(64)), torch.contiguous_format, True, False),
-        (chains.single(chains.depthwise(64), chains.FIXED), torch.channels_last, False, False),
-        (chains.successive(64), torch.channels_last, True, False),
-        (chains.successive(64), torch.channels_last, False, True),
+        (chains.single(chains.depthwise(64, 5)), torch.channels_last, False, True),
+        (chains.single(chains.depthwise(64, 5)), torch.channels_last, True, False),
+        (chains.single(chains.depthwise(64, 5)), torch.contiguous_format, False, False),
+        (chains.single(chains.depthwise(64, 5), chains.FIXED), torch.channels_last, False, False),
+        (chains.successive(64), torch.channels_last, False, False),
     ],
 )
 def test_what_pytorch_runs_as_fast_is_left_to_it(chain, layout, training, declined):

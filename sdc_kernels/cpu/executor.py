@@ -80,13 +80,16 @@ def _check_storage(tensors: Iterable[Tensor]) -> None:
             raise ValueError("a tensor's storage has been freed")
 
 
-def _image_capsule(x: Tensor | None, channels_last: bool) -> Any:
+def _image_capsule(plan: Plan, call: Call, x: Tensor | None) -> Any:
     if x is None:
         return None
     _check_storage([x])
-    _, channel_stride, _, column_stride = x.stride()
-    if x.dtype == torch.float16 or x.is_neg() or 1 not in (channel_stride, column_stride):
-        x = pool.empty(x.shape, _native_dtype(x.dtype), channels_last).copy_(x.detach())
+    if plan.graph.direct_rows:
+        readable = x.is_contiguous(memory_format=torch.channels_last)
+    else:
+        readable = 1 in x.stride()[1::2]
+    if not readable or x.dtype == torch.float16 or x.is_neg():
+        x = pool.empty(x.shape, _native_dtype(x.dtype), call.channels_last).copy_(x.detach())
     return to_dlpack(x)
 
 
@@ -111,7 +114,7 @@ def _run(
     *grads: Any,
 ) -> None:
     count = call.chain.inputs
-    inputs = [_image_capsule(x, call.channels_last) for x in operands[:count]]
+    inputs = [_image_capsule(plan, call, x) for x in operands[:count]]
     tensors = _tensor_capsules(plan, call, operands[count:])
     workspace = pool.borrow(plan.workspace_bytes)
     try:
@@ -152,15 +155,17 @@ def backward(
 ) -> list[Tensor | None]:
     name, threads = _TAG.unpack(saved.numpy().data[-_TAG.size :])
     plan: Plan = plan_for(call, (isa.NAMES[name], threads))
-    count = call.chain.inputs
+    count, direct = call.chain.inputs, plan.graph.direct_rows > 0
     grads = [
-        pool.empty(x.shape, _native_dtype(x.dtype), is_channels_last(x)) if needed else None
+        pool.empty(x.shape, _native_dtype(x.dtype), direct or is_channels_last(x))
+        if needed
+        else None
         for x, needed in zip(operands[:count], call.needs_grad[:count], strict=True)
     ] + [
         pool.empty(tensor.shape, torch.float32) if needed else None
         for tensor, needed in zip(operands[count:], call.needs_grad[count:], strict=True)
     ]
-    given = [_image_capsule(grad, call.channels_last) for grad in grad_outputs]
+    given = [_image_capsule(plan, call, grad) for grad in grad_outputs]
     wanted = [None if grad is None else to_dlpack(grad) for grad in grads]
     _run(
         plan.native.backward,

@@ -127,6 +127,8 @@ class Graph:
     teams: int = 1
     """Each team of threads takes its own passes."""
     members: int = 1
+    direct_rows: int = 0
+    """Unless zero, the graph needs no planes, and goes this many rows at a time."""
 
 
 def _as_runs(channels: Iterable[tuple[int, int]]) -> list[Run]:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import torch
 
 from ..call import Call
+from .direct import FEWEST_ROWS
 from .graph import Graph, Kind, Node, NormKind
 
 SMALL_MACS = 2_000_000
 """Below this, PyTorch's cost per op outweighs everything else."""
+FULL_VECTOR = 16
+"""With fewer channels, PyTorch's channels-last convs leave lanes idle."""
 BFLOAT16_MACS_PER_ELEMENT = 64
 """Past this in inference, or twice this in training, faster products beat fewer passes."""
 
@@ -34,10 +37,10 @@ def expected_loss(call: Call, graph: Graph) -> str | None:
     macs = [_elements(graph, node) * node.macs for node in nodes]
     if sum(macs) < SMALL_MACS or not nodes:
         return None
-    if call.channels_last and all(map(_is_bare_depthwise, nodes)):
-        # Only a pair's backward has enough in it to repay transposing every tensor.
-        pays = call.differentiable and len(nodes) > 1 and nodes[0].stride == 1
-        return None if pays else "PyTorch runs a bare channels-last depthwise conv as fast"
+    if call.channels_last and not call.differentiable and all(map(_is_bare_depthwise, nodes)):
+        in_bands = graph.direct_rows and nodes[0].grid.height >= FEWEST_ROWS
+        if not in_bands and nodes[0].channels >= FULL_VECTOR:
+            return "PyTorch runs this bare channels-last depthwise conv as fast"
     if torch.bfloat16 in call.dtypes and (gain := _bfloat16_gain()) > 1:
         dense = sum(count for count, node in zip(macs, nodes, strict=True) if node.op == Kind.DENSE)
         limit = BFLOAT16_MACS_PER_ELEMENT * (1 + call.differentiable) * 2 / gain

@@ -7,6 +7,7 @@ import collections
 from math import ceil
 
 from ..call import Call
+from .direct import direct_rows
 from .graph import Graph, Kind, Node, Run, Stage, lower
 from .slicing import CHEAP_MACS, choose_slices
 from .tiling import apply_tiles, choose_tiles
@@ -66,6 +67,10 @@ def schedule(call: Call, lanes: int, threads: int) -> Graph:
     macs = sum(n.channels * n.grid.height * n.grid.width * (n.macs + 8) for n in graph.nodes)
     threads = max(min(threads, graph.batch * macs // MACS_PER_THREAD), 1)
     _find_stages(graph)
+    graph.direct_rows = direct_rows(call, graph, lanes)
+    if graph.direct_rows:
+        graph.pass_images, graph.members = graph.batch, threads
+        return graph
     choose_tiles(graph, lanes, threads, call.channels_last)
     apply_tiles(graph)
     graph.teams = min(ceil(graph.batch / graph.pass_images), threads)

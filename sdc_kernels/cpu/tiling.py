@@ -87,6 +87,7 @@ def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) ->
         for node in graph.nodes
         if node.stride > 1 and node.op != Kind.UPSAMPLE
     }
+    input_grids = {node.grid for node in graph.nodes[: graph.inputs]}
     vector = 4 * lanes
 
     def cycles(tiles: tuple[int, int], images: int) -> float:
@@ -111,7 +112,7 @@ def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) ->
             total += vectors * each + blocks * level.halo * edge * HALO
         for fine, coarse, stride in strided:
             wanted = _enlarged(_natural(coarse, tiles), fine, stride, tiles)
-            if wanted != _natural(fine, tiles):
+            if wanted != _natural(fine, tiles) and fine not in input_grids:
                 total += blocks * wanted[2] * wanted[3] * levels[fine].widest_whole * RETILE
         return total * ceil(passes / teams) / (threads // teams) ** SHARING
 
@@ -130,8 +131,25 @@ def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) ->
 def apply_tiles(graph: Graph) -> None:
     """Gives each node its grid, and adds a retiling wherever a stage needs another than it gets."""
     tiles, old = graph.tiles, graph.nodes
+
+    def entry_grid(stage: Stage) -> Grid:
+        """A stage changes the size of its maps once at most."""
+        source = old[old[stage.begin].sources[0].value].grid
+        for node in old[stage.begin : stage.end]:
+            if node.stride > 1 and node.op != Kind.UPSAMPLE:
+                return _enlarged(_natural(node.grid, tiles), source, node.stride, tiles)
+        return _natural(source, tiles)
+
+    # An input can arrive on any grid, so it takes the one that the first stage wants.
+    first_grid = entry_grid(graph.stages[0]) if graph.stages else None
     nodes = [
-        dataclasses.replace(node, grid=_natural(node.grid, tiles)) for node in old[: graph.inputs]
+        dataclasses.replace(
+            node,
+            grid=first_grid
+            if first_grid and first_grid[:2] == node.grid[:2]
+            else _natural(node.grid, tiles),
+        )
+        for node in old[: graph.inputs]
     ]
     moved = {value: value for value in range(graph.inputs)}
     stages, retiled = [], {}
@@ -155,13 +173,7 @@ def apply_tiles(graph: Graph) -> None:
     for stage in graph.stages:
         members = old[stage.begin : stage.end]
         first = members[0]
-        source = old[first.sources[0].value].grid
-        # A stage changes the size of its maps once at most.
-        entry = _natural(source, tiles)
-        for node in members:
-            if node.stride > 1 and node.op != Kind.UPSAMPLE:
-                entry = _enlarged(_natural(node.grid, tiles), source, node.stride, tiles)
-        sources = [on_grid(run, entry) for run in first.sources]
+        sources = [on_grid(run, entry_grid(stage)) for run in first.sources]
         stages.append(dataclasses.replace(stage, begin=len(nodes), end=len(nodes) + len(members)))
         for value, node in enumerate(members, stage.begin):
             if node is not first:
