@@ -28,14 +28,15 @@ SDC_INLINE void prefetch_ahead(const Vec* vector) {
     __builtin_prefetch(reinterpret_cast<const char*>(vector) + 768);
 }
 
-// How a product finds its operands.
-enum Access { kFlat, kIndexed, kActivating, kFetching };
+// How a product finds its operands. kKeeping activates them too, and keeps them for later tiles.
+enum Access { kFlat, kIndexed, kKeeping, kActivating, kFetching };
 
 Access access_of(const Product& product) { return product.phase ? kIndexed : kFlat; }
 
 template <int M, int How>
 void multiply_rows(const Product& product, int first_row, const float* weights, bool accumulate,
                    const Pending* pending, int64_t offset) {
+  constexpr bool kActivates = How == kKeeping || How == kActivating;
   const Rows rows = product.rows.from(first_row);
   const Vec* const* inputs = product.inputs;
   const int *columns = product.weight_columns, depth = product.depth;
@@ -44,9 +45,9 @@ void multiply_rows(const Product& product, int first_row, const float* weights, 
     row_weights[m] = weights + product.weight_rows[first_row + m];
   });
   const float* next_weights = row_weights[M - 1] + depth * (M + 1);
-  Clamp clamp(How == kActivating ? pending->activation : kLinear);
+  Clamp clamp(kActivates ? pending->activation : kLinear);
   in_tiles<columns_for(
-      M, How == kActivating)>(0, product.pixels, [&](int64_t first, auto size) SDC_INLINE_LAMBDA {
+      M, kActivates)>(0, product.pixels, [&](int64_t first, auto size) SDC_INLINE_LAMBDA {
     constexpr int N = size;
     int64_t cells[N];
     Vec sums[M * N];
@@ -59,7 +60,7 @@ void multiply_rows(const Product& product, int first_row, const float* weights, 
     unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { sums[i] = Vec{}; });
     const float *scales = nullptr, *shifts = nullptr;
     Vec* kept = nullptr;
-    if (How == kActivating)
+    if (kActivates)
       scales = pending->scales, shifts = pending->shifts, kept = pending->values.first + first;
     for (int64_t k = 0; k < depth; ++k) {
       const Vec* input = How == kIndexed ? inputs[k] : opaque(inputs[k] + offset + first);
@@ -69,12 +70,14 @@ void multiply_rows(const Product& product, int first_row, const float* weights, 
       Vec x[N];
       unroll<N>([&](auto n) SDC_INLINE_LAMBDA {
         x[n] = input[cells[n]];
-        if (How == kActivating || How == kFetching) prefetch_ahead<n>(input + cells[n]);
+        if (kActivates || How == kFetching) prefetch_ahead<n>(input + cells[n]);
       });
-      if constexpr (How == kActivating) {
+      if constexpr (kActivates) {
         clamp.take(scales, shifts, k);
-        unroll<N>([&](auto n)
-                      SDC_INLINE_LAMBDA { kept[k * kPendingPixels + n] = x[n] = clamp(x[n]); });
+        unroll<N>([&](auto n) SDC_INLINE_LAMBDA {
+          x[n] = clamp(x[n]);
+          if (How == kKeeping) kept[k * kPendingPixels + n] = x[n];
+        });
       }
       unroll<M>([&](auto m) SDC_INLINE_LAMBDA {
         const Vec weight = splat(row_weights[m][column]);
@@ -105,9 +108,9 @@ void correlate_rows(const Product& product, int first_row, Range depth, float* w
   const Rows rows = product.rows.from(first_row);
   const int *cells = nullptr, *pixels = nullptr, count = product.pixels;
   if (How == kIndexed) cells = product.phase->cells.data(), pixels = product.phase->pixels.data();
-  Clamp clamp(How == kActivating ? pending->activation : kLinear);
-  const Rows kept = How == kActivating ? pending->values.from(first_row) : rows;
-  in_tiles<M == 1 ? 9 : columns_for(M, How == kActivating)>(
+  Clamp clamp(How == kKeeping ? pending->activation : kLinear);
+  const Rows kept = How == kKeeping ? pending->values.from(first_row) : rows;
+  in_tiles<M == 1 ? 9 : columns_for(M, How == kKeeping)>(
       depth.begin, depth.end, [&](int first, auto size) SDC_INLINE_LAMBDA {
         constexpr int N = size;
         const Vec* inputs[N];
@@ -115,7 +118,7 @@ void correlate_rows(const Product& product, int first_row, Range depth, float* w
         unroll<N>([&](auto n) SDC_INLINE_LAMBDA { inputs[n] = product.inputs[first + n]; });
         unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { sums[i] = Vec{}; });
         const float *scales = nullptr, *shifts = nullptr;
-        if (How == kActivating)
+        if (How == kKeeping)
           scales = pending->scales + first_row, shifts = pending->shifts + first_row;
         for (int64_t j = 0; j < count; ++j) {
           const int64_t cell = How == kIndexed ? cells[j] : j,
@@ -124,9 +127,8 @@ void correlate_rows(const Product& product, int first_row, Range depth, float* w
           unroll<N>([&](auto n) SDC_INLINE_LAMBDA { x[n] = inputs[n][cell]; });
           unroll<M>([&](auto m) SDC_INLINE_LAMBDA {
             Vec y = rows[m][pixel];
-            if (How == kActivating) prefetch_ahead<0>(rows[m] + pixel);
-            if constexpr (How == kActivating)
-              clamp.take(scales, shifts, m), kept[m][j] = y = clamp(y);
+            if (How == kKeeping) prefetch_ahead<0>(rows[m] + pixel);
+            if constexpr (How == kKeeping) clamp.take(scales, shifts, m), kept[m][j] = y = clamp(y);
             unroll<N>([&](auto n) SDC_INLINE_LAMBDA { sums[m * N + n] += y * x[n]; });
           });
         }
@@ -143,8 +145,8 @@ void correlate_rows(const Product& product, int first_row, Range depth, float* w
 // The kernels by access, then by row count.
 constexpr auto kMultiply = table<(kFetching + 1) * kTallest>(
     []<int I>() { return multiply_rows<I % kTallest + 1, I / kTallest>; });
-constexpr auto kCorrelate = table<(kActivating + 1) * kTall>(
-    []<int I>() { return correlate_rows<I % kTall + 1, I / kTall>; });
+constexpr auto kCorrelate =
+    table<(kKeeping + 1) * kTall>([]<int I>() { return correlate_rows<I % kTall + 1, I / kTall>; });
 auto multiplier(Access how, Range rows) { return kMultiply[how * kTallest + rows.size() - 1]; }
 auto correlator(Access how, Range rows) { return kCorrelate[how * kTall + rows.size() - 1]; }
 
@@ -160,6 +162,9 @@ void multiply(const Product& product, const float* weights, bool accumulate,
                                                                  accumulate, nullptr, 0);
     });
   }
+  if (product.row_count <= kTallest)
+    return multiplier(kActivating, {0, product.row_count})(product, 0, weights, accumulate,
+                                                           of_inputs, 0);
   // A few pixels at a time, so that the values stay in L1 for the other rows.
   Product raw = product, activated = product;
   activated.inputs = of_inputs->value_pointers;
@@ -168,8 +173,8 @@ void multiply(const Product& product, const float* weights, bool accumulate,
     raw.rows.first = activated.rows.first = product.rows.first + first;
     in_even_parts(product.row_count, tallest, [&](Range rows) {
       const bool leads = rows.begin == 0;
-      multiplier(leads ? kActivating : kFlat, rows)(leads ? raw : activated, rows.begin, weights,
-                                                    accumulate, of_inputs, leads ? first : 0);
+      multiplier(leads ? kKeeping : kFlat, rows)(leads ? raw : activated, rows.begin, weights,
+                                                 accumulate, of_inputs, leads ? first : 0);
     });
   }
 }
@@ -199,7 +204,7 @@ void correlate(const Product& product, float* weight_grads, const Pending* of_ro
   in_even_parts(product.row_count, kTall, [&](Range rows) {
     const int leading = of_rows ? std::min(product.depth, columns_for(rows.size(), true)) : 0;
     if (leading)
-      correlator(kActivating, rows)(product, rows.begin, {0, leading}, weight_grads, of_rows);
+      correlator(kKeeping, rows)(product, rows.begin, {0, leading}, weight_grads, of_rows);
     correlator(access_of(product), rows)(activated, rows.begin, {leading, product.depth},
                                          weight_grads, nullptr);
   });

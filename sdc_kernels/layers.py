@@ -7,29 +7,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .chain import Activation
 from .functional import activation_named, as_order, checked_permutation, one_integer
 from .fusion import fuse
 from .fusion.plan import AlwaysFused
 from .reorder import Reorder, shuffle_order
 from .shapes import check_groups
 
-_ACTIVATIONS = {
-    Activation.NONE: nn.Identity,
-    Activation.RELU: nn.ReLU,
-    Activation.RELU6: nn.ReLU6,
-    Activation.SILU: nn.SiLU,
-    Activation.HARDSWISH: nn.Hardswish,
-    Activation.SIGMOID: nn.Sigmoid,
-    Activation.HARDSIGMOID: nn.Hardsigmoid,
-}
+_ACTIVATIONS = {name.upper(): getattr(nn, name) for name in nn.modules.activation.__all__}
 
 
 class _ConvUnit(AlwaysFused):
     def _build(self, conv: nn.Conv2d, norm: bool, activation: str | None) -> None:
         self.conv = conv
         self.norm = nn.BatchNorm2d(conv.out_channels) if norm else nn.Identity()
-        self.activation = _ACTIVATIONS[activation_named(activation)]()
+        self.activation = _ACTIVATIONS.get(activation_named(activation).name, nn.Identity)()
         fuse(self)
 
 

@@ -14,8 +14,8 @@ ROW_TILE = 6
 """The 1x1 convs' register tile. Slices are multiples of it."""
 CHEAP_MACS = 50
 """Up to this many per element, recomputing a value beats fetching it from memory."""
-LARGEST_SLICE_BYTES = 48 << 20
-"""Unless even the thinnest slice is larger."""
+LARGEST_SLICE_BYTES, LARGEST_SLICE_SHARE = 48 << 20, 1 / 8
+"""Whichever is more. The share is of the values that outlast their stages."""
 UNCACHED_BYTES = 24 << 20
 """Larger slices are written past the caches."""
 # Rough costs in cycles.
@@ -72,7 +72,11 @@ def choose_slices(graph: Graph, stage: Stage, lanes: int) -> None:
     for count in sorted({ceil(steps / size) for size in sizes}):
         edges = [steps * i // count * step for i in range(count)]
         choices.append([group * span + edge for group in range(groups) for edge in edges] + [width])
-    largest = LARGEST_SLICE_BYTES / (wide * 4 * lanes * graph.teams)
+    ends = (graph.nodes[other.end - 1] for other in graph.stages)
+    lasting = sum(plane(node) * node.channels for node in ends)
+    largest = (
+        max(LARGEST_SLICE_BYTES / (4 * lanes * graph.teams), LARGEST_SLICE_SHARE * lasting) / wide
+    )
     allowed = [cuts for cuts in choices if width / (len(cuts) - 1) <= largest]
     stage.cuts = costs.cheapest(allowed or choices[-1:], cycles)
     held_bytes = wide * width / (len(stage.cuts) - 1) * 4 * lanes * graph.teams
