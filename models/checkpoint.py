@@ -78,7 +78,10 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
     """Reads a checkpoint of ``sdc train``. A run's folder stands for its best checkpoint."""
     path = Path(path)
     if path.is_dir():
-        path /= "best.pt" if (path / "best.pt").exists() else "last.pt"
+        saved = [path / name for name in ("best.pt", "last.pt") if (path / name).exists()]
+        if not saved:
+            raise FileNotFoundError(f"{path} is not a run's folder: it has no best.pt or last.pt")
+        path = saved[0]
     refusal = f"{path} is damaged, or is not a checkpoint of sdc train"
     with path.open("rb") as file:
         try:

@@ -127,10 +127,9 @@ def evaluate(
 ) -> None:
     """Score a checkpoint on its own held-out data, or on other data."""
     from . import display, inference
-    from .checkpoint import load_checkpoint
     from .runtime import launch
 
-    state, fused = load_checkpoint(checkpoint), fused is not False
+    state, fused = inference.load_trained(checkpoint), fused is not False
     name, items = inference.choose_split(state, dataset, data, split)
     with launch(device or "auto") as runtime:
         model = runtime.place_model(state.build(fused), fused)
@@ -167,11 +166,10 @@ def predict(
 ) -> None:
     """Classify image files, or write a tumour mask for MRI cases."""
     from . import display, inference
-    from .checkpoint import load_checkpoint
     from .data.brats import REGIONS, MriPreprocessing
     from .runtime import Runtime, choose_device
 
-    state, shown = load_checkpoint(checkpoint), click.format_filename
+    state, shown = inference.load_trained(checkpoint), click.format_filename
     runtime = Runtime(choose_device(device or "auto"))
     forward = inference.load_forward(state, runtime, fused is not False)
     if isinstance(state.preprocessing, MriPreprocessing):
@@ -207,11 +205,10 @@ def predict(
 @_force
 def export(checkpoint: Path, out: Path | None, force: bool) -> None:
     """Write a checkpoint as ONNX, checked against the model."""
-    from .checkpoint import load_checkpoint
-    from .inference import export_onnx
+    from .inference import export_onnx, load_trained
 
     beside = checkpoint / "model.onnx" if checkpoint.is_dir() else checkpoint.with_suffix(".onnx")
-    difference = export_onnx(load_checkpoint(checkpoint), out or beside, force)
+    difference = export_onnx(load_trained(checkpoint), out or beside, force)
     click.echo(f"wrote {out or beside}; ONNX Runtime differs from the model by {difference:.1e}")
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .checkpoint import Checkpoint, write_atomically
+from .checkpoint import Checkpoint, load_checkpoint, write_atomically
 from .data import brats, catalogue
 from .data.folders import image_files
 from .data.images import ImagePreprocessing, read_images
@@ -31,6 +31,14 @@ def _refuse_existing(path: Path, force: bool) -> None:
         raise ValueError(f"{path} exists: choose another --out, or replace it with --force")
 
 
+def load_trained(path: Path) -> Checkpoint:
+    """A run saves its first weights before it trains, and those predict nothing."""
+    checkpoint = load_checkpoint(path)
+    if not checkpoint.history:
+        raise ValueError(f"{path} is untrained: its run has not finished an epoch")
+    return checkpoint
+
+
 def choose_split(
     checkpoint: Checkpoint, dataset: str | None, folder: str | None, wanted: str | None
 ) -> tuple[str, Split]:
@@ -38,10 +46,12 @@ def choose_split(
     settings = checkpoint.settings
     source = relocated(settings.source, dataset, folder)
     data = catalogue.open_data(source, checkpoint.preprocessing, checkpoint.classes)
-    if wanted != "all" and catalogue.fingerprint(data) == checkpoint.fingerprint:
+    as_trained = catalogue.fingerprint(data) == checkpoint.fingerprint
+    changed = source == settings.source and not as_trained
+    if as_trained and wanted != "all":
         catalogue.hold_out(data, settings.val_fraction, settings.seed)
     elif list(data.splits) == ["train"]:
-        if source == settings.source and wanted != "all":
+        if changed and wanted != "all":
             raise ValueError(
                 f"{source.data} has changed since training, so its held-out part is unknown; "
                 "--split all scores all of it, with what was trained on"
@@ -49,7 +59,8 @@ def choose_split(
         data.splits["all"] = data.splits.pop("train")
     name = wanted or next(n for n in ("test", "val", "all", "train") if n in data.splits)
     if name not in data.splits:
-        raise ValueError(f"there is no {name} split here, only {', '.join(data.splits)}")
+        why = f"{source.data} has changed since training, and " if changed else ""
+        raise ValueError(f"{why}there is no {name} split here, only {', '.join(data.splits)}")
     return name, data.splits[name]
 
 

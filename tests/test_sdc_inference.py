@@ -76,6 +76,15 @@ def test_eval_finds_the_runs_own_held_out_images(tmp_path):
     assert "no test split" in refused("eval", "run", "--split=test")
 
 
+def test_eval_says_why_the_held_out_images_are_gone():
+    for split in "train", "test":
+        write_pictures(Path("pictures", split), 4)
+    run("train", *TINY, "--dataset=pictures", "--epochs=1", "--out=run")
+    Path("pictures/train/red/0.png").unlink()
+    assert "has changed" in refused("eval", "run", "--split=val")
+    assert run_json("eval", "run")["count"] == 12
+
+
 def test_unreadable_checkpoints_are_named():
     Path("cut.pt").write_bytes(FORMAT_1.read_bytes()[:999])
     torch.save({"weight": torch.ones(1)}, "weights.pt")
@@ -83,6 +92,24 @@ def test_unreadable_checkpoints_are_named():
     assert "cut.pt is damaged" in refused("eval", "cut.pt")
     assert "weights.pt is damaged, or is not a checkpoint" in refused("export", "weights.pt")
     assert "newer.pt has format 2" in refused("predict", "newer.pt", "cut.pt")
+
+
+def test_a_folder_with_no_trained_weights_is_refused():
+    write_pictures(Path("pictures"))
+    assert "pictures is not a run's folder" in refused("eval", "pictures")
+    diverging = ["--dataset=pictures", "--batch-size=8", "--lr=1e30", "--out=run"]
+    assert "in epoch 1" in refused("train", *TINY, *diverging)
+    for command in ["eval", "run"], ["predict", "run", "pictures"], ["export", "run"]:
+        assert "run is untrained" in refused(*command)
+
+
+def test_loading_a_checkpoint_leaves_pillows_size_limit_on():
+    script = (
+        "import sys, PIL.Image, sdc_models.checkpoint\n"
+        "sdc_models.checkpoint.load_checkpoint(sys.argv[1])\n"
+        "assert PIL.Image.MAX_IMAGE_PIXELS"
+    )
+    subprocess.run([sys.executable, "-c", script, FORMAT_1], check=True)
 
 
 def test_export_matches_and_carries_what_inference_needs(monkeypatch):

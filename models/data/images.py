@@ -26,9 +26,6 @@ SUFFIXES = frozenset(
     ".jpg .jpeg .jpe .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .avif .heic .heif".split()  # noqa: SIM905
 )
 
-# MAX_PIXELS takes the place of Pillow's limit, which first only warns.
-Image.MAX_IMAGE_PIXELS = None
-
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "F":
@@ -43,6 +40,9 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 def read_image(path: Path, size: int) -> np.ndarray:
     """The picture as a viewer shows it, resized to (size, size, 3) bytes."""
+    # MAX_PIXELS takes the place of Pillow's limit, which first only warns. Not on import, since a
+    # program that loads a checkpoint relies on that limit for its own images.
+    Image.MAX_IMAGE_PIXELS = None
     try:
         with Image.open(path, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
