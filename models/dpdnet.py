@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import abc
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
 from sdc_kernels.blocks import DPDBlock, check_counts, conv_norm
 
 from .network import Classifier, StagedConfig
+
+RECIPE = {"schedule": "step", "nesterov": False, "normalise": True}
+"""The paper trains all of its networks in this way."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +30,7 @@ class MobileBodyConfig(StagedConfig):
     def block(self, in_channels: int, out_channels: int, stride: int) -> nn.Module: ...
 
     def build(self) -> nn.Module:
+        check_counts(stem_width=self.stem_width, stem_stride=self.stem_stride)
         widths = [round(self.width * width) for width in self.widths]
         if min(widths, default=1) < 1:
             raise ValueError(f"width {self.width} leaves a stage with no channels")
@@ -35,6 +40,9 @@ class MobileBodyConfig(StagedConfig):
             layers.append(self.block(channels, width, stride))
             channels = width
         return Classifier(layers, channels, self.num_classes)
+
+    def recipe(self) -> dict[str, Any]:
+        return dict(RECIPE)
 
 
 @dataclass(frozen=True, kw_only=True)

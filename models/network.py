@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -31,6 +32,10 @@ class NetworkConfig(abc.ABC):
     def build(self) -> nn.Module:
         """A new network, whose last layer is named ``classifier``."""
 
+    def recipe(self) -> dict[str, Any]:
+        """Where its paper's training departs from the defaults of ``Settings``."""
+        return {}
+
 
 @dataclass(frozen=True, kw_only=True)
 class StagedConfig(NetworkConfig):
@@ -47,7 +52,7 @@ class StagedConfig(NetworkConfig):
                 f"and {len(self.strides)} strides"
             )
         for stage, width in enumerate(widths):
-            check_counts(repeats=self.repeats[stage])
+            check_counts(widths=width, repeats=self.repeats[stage], strides=self.strides[stage])
             for repeat in range(self.repeats[stage]):
                 yield stage, width, 1 if repeat else self.strides[stage]
 

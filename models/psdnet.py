@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import nn
 
 from sdc_kernels.blocks import Bottleneck, PSDBlock, check_counts, conv_norm
 
+from .dpdnet import RECIPE
 from .network import Classifier, StagedConfig
 
 
@@ -31,6 +32,9 @@ class ResNetConfig(StagedConfig):
             layers.append(self.block(channels, width, stride, self.multiplier))
             channels = self.multiplier * width
         return Classifier(layers, channels, self.num_classes)
+
+    def recipe(self) -> dict[str, Any]:
+        return dict(RECIPE)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
-from sdc_kernels.blocks import SdcBlock, conv_norm
+from sdc_kernels.blocks import SdcBlock, check_counts, conv_norm
 from sdc_kernels.padding import pad_to_multiple
 
 from .network import Classifier, NetworkConfig, StagedConfig
@@ -40,6 +41,8 @@ class SdcNetConfig(StagedConfig):
     successive: bool = True
 
     def build(self) -> nn.Module:
+        check_counts(stem_width=self.stem_width, stem_stride=self.stem_stride)
+        check_counts(first_expansion=self.first_expansion)
         stages = len(self.widths)
         groups = (self.groups,) * stages if isinstance(self.groups, int) else self.groups
         if len(groups) != stages:
@@ -67,8 +70,12 @@ class SdcNetConfig(StagedConfig):
             layers.append(block)
             channels = width
         if self.head_width:
+            check_counts(head_width=self.head_width)
             layers.append(conv_norm(channels, self.head_width))
         return Classifier(layers, self.head_width or channels, self.num_classes)
+
+    def recipe(self) -> dict[str, Any]:
+        return {"epochs": 90, "batch_size": 384} if self.input_size >= 224 else {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +90,9 @@ class SdcUNetConfig(NetworkConfig):
 
     def build(self) -> nn.Module:
         return SdcUNet(self)
+
+    def recipe(self) -> dict[str, Any]:
+        return {"epochs": 30, "batch_size": 8}
 
 
 class SdcUNet(nn.Module):

@@ -1,4 +1,4 @@
-"""A run's settings: the papers' recipes, and how flags override them."""
+"""A run's settings, and how flags override a network's recipe and a data set's needs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any
 from .data.catalogue import DEFAULTS, Source, find_source
 from .network import NetworkConfig
 from .registry import get_config
-from .sdcnet import SdcNetConfig, SdcUNetConfig
 
 CHANGEABLE_ON_RESUME = ("epochs", "data", "device", "amp", "fused")
 
@@ -55,15 +54,6 @@ class Settings:
         return self.lr * 0.1 ** ((progress >= 0.5) + (progress >= 0.75))
 
 
-def recipe(config: NetworkConfig) -> dict[str, Any]:
-    """Where the network's paper departs from the defaults."""
-    if isinstance(config, SdcUNetConfig):
-        return {"epochs": 30, "batch_size": 8}
-    if isinstance(config, SdcNetConfig):
-        return {"epochs": 90, "batch_size": 384} if config.input_size >= 224 else {}
-    return {"schedule": "step", "nesterov": False, "normalise": True}
-
-
 def _parse_option(name: str, text: str, current: object) -> object:
     try:
         if isinstance(current, bool):
@@ -96,7 +86,7 @@ def new_settings(
     if start and flags.get("model", start[0]) == start[0]:
         chosen["model"], base = start
     # The recipe is that of the network as published, whatever its options.
-    settings = Settings(**{**recipe(get_config(chosen["model"])), **chosen})
+    settings = Settings(**{**get_config(chosen["model"]).recipe(), **chosen})
     return settings, configure(base, settings.options)
 
 

@@ -171,6 +171,13 @@ def test_no_reordering_also_turns_off_scr():
         ("sdcnet_s", {"num_classes": 0}, "num_classes"),
         ("sdcnet_s", {"widths": (24, 36)}, "2 stage widths, but 7 repeats"),
         ("sdcnet_s", {"groups": (3, 3)}, "2 groups"),
+        ("sdcnet_s", {"stem_width": -3}, "stem_width"),
+        ("sdcnet_s", {"stem_stride": 0}, "stem_stride"),
+        ("sdcnet_s", {"head_width": -1}, "head_width"),
+        ("sdcnet_s", {"first_expansion": 0}, "first_expansion"),
+        ("sdcnet_is", {"widths": (36, 0, 108, 216)}, "widths"),
+        ("dpdnet", {"stem_width": 0}, "stem_width"),
+        ("dpdnet", {"stem_stride": -1}, "stem_stride"),
     ],
 )
 def test_a_bad_name_or_option_is_explained(name, options, message):
