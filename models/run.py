@@ -86,7 +86,8 @@ def _begin(flags: Mapping[str, Any], runtime: Runtime) -> tuple[Checkpoint, Data
     if isinstance(train, brats.CaseSplit):
         preprocessing = brats.MriPreprocessing(enhancing_label=max(train.enhancing_labels or [4]))
     elif isinstance(train, ImageSplit):
-        if start and isinstance(known := start.preprocessing, ImagePreprocessing):
+        known = start.preprocessing if start else None
+        if isinstance(known, ImagePreprocessing) and len(known.mean) == config.in_channels:
             preprocessing = dataclasses.replace(train.preprocessing, mean=known.mean, std=known.std)
         else:
             preprocessing = train.normalised() if settings.normalise else train.preprocessing

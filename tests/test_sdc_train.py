@@ -76,7 +76,10 @@ def test_help_needs_no_torch():
         ("sdcnet_m", (300, 128, "cosine", True, False)),
         ("sdcnet_im_e6", (90, 384, "cosine", True, False)),
         ("dpdnet", (300, 128, "step", False, True)),
+        ("mobilenetv2_cifar", (300, 128, "step", False, True)),
         ("psdnet50", (300, 128, "step", False, True)),
+        ("resnet50_cifar", (300, 128, "step", False, True)),
+        ("sdcnet_btd", (30, 8, "cosine", True, False)),
     ],
 )
 def test_each_papers_recipe_is_the_default(model, expected):
@@ -273,6 +276,13 @@ def test_init_keeps_the_network_and_takes_a_new_class_count(train, tmp_path):
     name = "features.1.second.conv.weight"
     torch.testing.assert_close(second["model"][name], first["model"][name])
     assert "another network" in refused("train", "--init=first", "--model=dpdnet", "--dataset", two)
+
+
+def test_init_from_colour_to_grey(train):
+    """SdcNet's stem has a group for each colour, so its weights fit either input."""
+    run(*train, "--out=colour", "--normalise")
+    run(*train, "--init=colour", "--option=in_channels=1", "--normalise", "--out=grey")
+    assert saved("grey/last.pt")["preprocessing"]["mean"] == pytest.approx([0.367], abs=0.02)
 
 
 def test_an_epoch_shares_out_each_sample_once(train, monkeypatch):
