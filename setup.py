@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -16,17 +17,19 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
-# An instruction set also needs its vector width in csrc/simd.h and its test in csrc/module.cpp.
-INSTRUCTION_SETS: dict[str, list[str]] = {"generic": []}
-if sysconfig.get_platform().endswith("x86_64"):
-    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
-    INSTRUCTION_SETS["avx512"] = ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+INSTRUCTION_SETS: dict[str, tuple[str, ...]] = {
+    name: features
+    for name, features in runpy.run_path("sdc_kernels/cpu/instruction_sets.py")["FEATURES"].items()
+    if not features or sysconfig.get_platform().endswith("x86_64")
+}
+ALL_FEATURES = sorted(set().union(*INSTRUCTION_SETS.values()))
 # A quicker build for development, such as SDC_KERNELS_BUILD="generic avx2".
 BUILT = set(os.environ.get("SDC_KERNELS_BUILD", "").split() or INSTRUCTION_SETS)
 
 FLAGS = [
     *("-std=c++20", "-O2", "-fPIC", "-fopenmp", "-fvisibility=hidden"),
     *("-ffp-contract=fast", "-fno-math-errno", "-ftree-vectorize", "-Wall", "-Wextra"),
+    "-DSDC_FEATURES=" + "".join(f'SDC_FEATURE("{feature}")' for feature in ALL_FEATURES),
 ]
 # Each module must call its own copies of the standard library's templates, never those that were
 # compiled for another instruction set.
@@ -80,9 +83,9 @@ setup(
             f"sdc_kernels.cpu._{name}",
             sorted(path.as_posix() for path in Path("csrc").glob("*.cpp")),
             depends=sorted(path.as_posix() for path in Path("csrc").glob("*.h")),
-            extra_compile_args=flags,
+            extra_compile_args=[f"-m{feature}" for feature in features],
         )
-        for name, flags in INSTRUCTION_SETS.items()
+        for name, features in INSTRUCTION_SETS.items()
         if name in BUILT
     ],
     cmdclass={"build_ext": NinjaBuild},

@@ -8,10 +8,10 @@ namespace {
 
 constexpr size_t kDistantPlaneBytes = 32 << 10;
 
-// Calls body(panel, part, patch) over this worker's share of the panels' rows or columns, as `size`
+// Calls body(panel, part) over this worker's share of the panels' rows or columns, as `size`
 // counts them.
 template <class Size, class Body>
-void for_each_task(const Worker& worker, int index, const Sweep& sweep, Size size, Body body) {
+void for_each_part(const Worker& worker, int index, Size size, Body body) {
   const NodePlan& plan = worker.plan.nodes[index];
   const std::vector<Panel>& panels = plan.panels[worker.slice_index];
   int total = 0;
@@ -20,8 +20,7 @@ void for_each_task(const Worker& worker, int index, const Sweep& sweep, Size siz
   for (const Panel& panel : panels) {
     const Range part = mine & Range{0, size(panel)};
     mine = mine + -size(panel);
-    if (part.size() <= 0) continue;
-    for (const Patch& patch : sweep.strips[worker.strip(index)]) body(panel, part, patch);
+    if (part.size() > 0) body(panel, part);
   }
 }
 
@@ -50,7 +49,7 @@ Activation pending_activation(const Worker& worker, std::span<const Run> runs) {
 }
 
 void multiply_by_image(const Worker& worker, const Panel& panel, Run outputs) {
-  const int depth = int(panel.columns.size());
+  const int depth = panel.inputs().size();
   const Rows values{worker.scratch, 1}, results = worker.planes(outputs);
   for_each_run(panel.runs, {0, depth},
                [&](Run run, int at) { read_values(worker, run, {0, 1}, values.from(at)); });
@@ -65,71 +64,104 @@ void multiply_by_image(const Worker& worker, const Panel& panel, Run outputs) {
   }
 }
 
-}  // namespace
+// Three ways to give a product its inputs. First, raw planes, which it activates as it loads them.
+void point_at_raw(const Worker& worker, const Panel& panel, Range positions) {
+  for_each_run(panel.runs, panel.inputs(), [&](Run run, int at) {
+    const Rows planes = worker.planes(run, positions);
+    for (int i = 0; i < run.count; ++i) worker.pointers[at + i] = planes[i];
+  });
+}
 
-void dense_forward(const Worker& worker, int index) {
+// Second, values: the planes themselves if they need no change, or else copies.
+void point_at_values(const Worker& worker, const Panel& panel, Range positions, Rows scratch,
+                     Product& product) {
+  for_each_run(panel.runs, panel.inputs(), [&](Run run, int at) {
+    const Rows values = view_values(worker, run, positions, scratch.from(at));
+    for (int i = 0; i < run.count; ++i) worker.pointers[at + i] = values[i];
+    product.distant = values.pitch * sizeof(Vec) > kDistantPlaneBytes;
+  });
+}
+
+// Third, each tap of a padded window.
+void point_at_windows(const Worker& worker, const Panel& panel, const Patch& patch, Rows windows,
+                      Product& product) {
+  const int count = panel.inputs().size();
+  blank_windows(*patch.window, windows, count);
+  for_each_run(panel.runs, panel.inputs(),
+               [&](Run run, int at) { stage_values(worker, run, patch, windows.from(at)); });
+  product.phase = &patch.window->phases[0];
+  product.depth =
+      list_taps(worker, *product.phase, windows, count, [&](int i) { return panel.columns[i]; });
+  product.weight_columns = worker.offsets;
+}
+
+// Lines up the affines of a panel's inputs, in the worker's tables.
+Pending list_affines(const Worker& worker, const Panel& panel, Activation activation) {
+  const int64_t entries = worker.plan.scratch_entries;
+  float *const scales = worker.coefficients, *const shifts = scales + entries;
+  const Rows values{worker.scratch, kPendingPixels};
+  for_each_run(panel.runs, panel.inputs(), [&](Run run, int at) {
+    const Affine& affine = worker.shared.affines[run.value];
+    std::copy_n(affine.scale + run.channel, run.count, scales + at);
+    std::copy_n(affine.shift + run.channel, run.count, shifts + at);
+    for (int k = at; k < at + run.count; ++k) worker.pointers[entries + k] = values[k];
+  });
+  return {scales, shifts, activation, values, worker.pointers + entries};
+}
+
+// Some rows of one panel, over this worker's strip.
+void multiply_panel(const Worker& worker, int index, const Panel& panel, Range part) {
   const Node& node = worker.node(index);
   const NodePlan& plan = worker.plan.nodes[index];
   const int strip = worker.strip(index);
   const std::vector<Patch>& patches = plan.sweep->strips[strip];
+  const Run outputs{index, panel.rows.begin + part.begin, part.size()};
+  if (plan.by_image) {
+    multiply_by_image(worker, panel, outputs);
+    return add_moments(worker, outputs, {0, 1}, strip, true);
+  }
   const Rows windows{worker.scratch, plan.sweep->most_cells | 1};
-  const auto run_task = [&](const Panel& panel, Range part, const Patch& patch) {
+  const float* weights = worker.shared.tensor(node.weight) + outputs.channel * plan.weight_row;
+  const Activation activation = pending_activation(worker, panel.runs);
+  const bool activates = node.is_pointwise() && activation != kActivations;
+  const Pending pending = activates ? list_affines(worker, panel, activation) : Pending{};
+  Product product{{},
+                  outputs.count,
+                  worker.pointers,
+                  panel.inputs().size(),
+                  plan.weight_rows.data(),
+                  panel.columns.data(),
+                  nullptr,
+                  0};
+  if (plan.finished && panel.last_for_rows) {
+    const Affine& own = worker.shared.own_affines[index];
+    product.scales = own.scale + outputs.channel, product.shifts = own.shift + outputs.channel;
+    product.activation = node.activation;
+  }
+  // Statistics read the results straight back.
+  product.uncached = node.uncached && (node.norm != Norm::kBatch || worker.shared.backward);
+  for (const Patch& patch : patches) {
     const Range positions = patch.positions;
-    const Run outputs{index, panel.rows.begin + part.begin, part.size()};
-    if (plan.by_image) {
-      multiply_by_image(worker, panel, outputs);
-      return add_moments(worker, outputs, positions, strip, true);
-    }
-    const int channels = int(panel.columns.size());
-    Product product{
-        worker.planes(outputs, positions), outputs.count,        worker.pointers, channels,
-        plan.weight_rows.data(),           panel.columns.data(), nullptr,         positions.size()};
-    const int64_t entries = worker.plan.scratch_entries;
-    float* const scales = worker.coefficients;
-    const Pending pending{scales,
-                          scales + entries,
-                          pending_activation(worker, panel.runs),
-                          {worker.scratch, kPendingPixels},
-                          worker.pointers + entries};
-    const bool activates = node.is_pointwise() && pending.activation != kActivations;
     if (activates) {
-      for_each_run(panel.runs, {0, channels}, [&](Run run, int at) {
-        const Rows planes = worker.planes(run, positions);
-        for (int i = 0; i < run.count; ++i) worker.pointers[at + i] = planes[i];
-        if (&patch != &patches[0]) return;
-        const Affine& affine = worker.shared.affines[run.value];
-        std::copy_n(affine.scale + run.channel, run.count, scales + at);
-        std::copy_n(affine.shift + run.channel, run.count, scales + entries + at);
-        for (int k = at; k < at + run.count; ++k) worker.pointers[entries + k] = pending.values[k];
-      });
+      point_at_raw(worker, panel, positions);
     } else if (node.is_pointwise()) {
-      for_each_run(panel.runs, {0, channels}, [&](Run run, int at) {
-        const Rows values = view_values(worker, run, positions, windows.from(at));
-        for (int i = 0; i < run.count; ++i) worker.pointers[at + i] = values[i];
-        product.distant = values.pitch * sizeof(Vec) > kDistantPlaneBytes;
-      });
+      point_at_values(worker, panel, positions, windows, product);
     } else {
-      blank_windows(*patch.window, windows, channels);
-      for_each_run(panel.runs, {0, channels},
-                   [&](Run run, int at) { stage_values(worker, run, patch, windows.from(at)); });
-      product.phase = &patch.window->phases[0];
-      product.depth = list_taps(worker, *product.phase, windows, channels,
-                                [&](int i) { return panel.columns[i]; });
-      product.weight_columns = worker.offsets;
+      point_at_windows(worker, panel, patch, windows, product);
     }
-    if (plan.finished && panel.last_for_rows) {
-      const Affine& own = worker.shared.own_affines[index];
-      product.scales = own.scale + outputs.channel, product.shifts = own.shift + outputs.channel;
-      product.activation = node.activation;
-    }
-    // Statistics read the results straight back.
-    product.uncached = node.uncached && (node.norm != Norm::kBatch || worker.shared.backward);
-    multiply(product, worker.shared.tensor(node.weight) + outputs.channel * plan.weight_row,
-             !panel.first_for_rows, activates ? &pending : nullptr);
+    product.rows = worker.planes(outputs, positions), product.pixels = positions.size();
+    multiply(product, weights, !panel.first_for_rows, activates ? &pending : nullptr);
     if (panel.last_for_rows) add_moments(worker, outputs, positions, strip, &patch == &patches[0]);
-  };
+  }
+}
+
+}  // namespace
+
+void dense_forward(const Worker& worker, int index) {
   const auto rows = [](const Panel& panel) { return panel.rows.size(); };
-  for_each_task(worker, index, *plan.sweep, rows, run_task);
+  for_each_part(worker, index, rows, [&](const Panel& panel, Range part) {
+    multiply_panel(worker, index, panel, part);
+  });
 }
 
 // Goes over the source's pixels, so that one window of gradients serves both products.
@@ -197,8 +229,10 @@ void dense_backward(const Worker& worker, int index) {
                     [&](Range chunk) { run_chunk(run.part(chunk), at + chunk.begin); });
     });
   };
-  const auto columns = [](const Panel& panel) { return int(panel.columns.size()); };
-  for_each_task(worker, index, sweep, columns, run_task);
+  const auto columns = [](const Panel& panel) { return panel.inputs().size(); };
+  for_each_part(worker, index, columns, [&](const Panel& panel, Range part) {
+    for (const Patch& patch : sweep.strips[worker.strip(index)]) run_task(panel, part, patch);
+  });
 }
 
 }  // namespace sdc

@@ -174,17 +174,13 @@ std::vector<std::vector<int64_t>> thread_loads(const Plan& plan) {
   return loads;
 }
 
-std::vector<std::string> supported_instruction_sets() {
-  std::vector<std::string> names;
-#if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-    names.push_back("avx512");
-  if (avx2) names.push_back("avx2");
-#endif
-  names.push_back("generic");
-  return names;
+// Those that this CPU has, of the features that the build lists.
+std::set<std::string> cpu_features() {
+  std::set<std::string> found;
+#define SDC_FEATURE(name) \
+  if (__builtin_cpu_supports(name)) found.insert(name);
+  SDC_FEATURES
+  return found;
 }
 
 }  // namespace
@@ -193,7 +189,7 @@ std::vector<std::string> supported_instruction_sets() {
 PYBIND11_MODULE(SDC_MODULE, module) {
   using namespace sdc;
   module.attr("LANES") = kLanes;
-  module.def("supported_instruction_sets", supported_instruction_sets);
+  module.def("cpu_features", cpu_features);
   py::class_<Tensors>(module, "Tensors", py::module_local()).def(py::init<py::iterable>());
   py::class_<Plan>(module, "Plan", py::module_local())
       .def(py::init(&make_plan))

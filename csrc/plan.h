@@ -15,6 +15,7 @@ struct Panel {
   std::vector<Run> runs;     // Input channels.
   std::vector<int> columns;  // For each of those, where its taps start in a row of the weight.
   bool first_for_rows, last_for_rows, first_for_runs;
+  Range inputs() const { return {0, int(columns.size())}; }
 };
 
 // Where a value's planes are. Those that only their own stage reads exist one slice at a time.

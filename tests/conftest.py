@@ -9,6 +9,7 @@ from harness import Backend
 from hypothesis import HealthCheck, settings
 
 import sdc_kernels as sk
+from sdc_kernels.cpu import isa
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -26,8 +27,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-INSTRUCTION_SETS = ["avx512", "avx2", "generic"]
-
 
 @pytest.fixture(autouse=True)
 def _seed():
@@ -41,8 +40,6 @@ def _forced(name, monkeypatch):
         backend = Backend("triton", "cuda" if torch.cuda.is_available() else "cpu")
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     else:
-        from sdc_kernels.cpu import isa
-
         if name not in isa.supported():
             pytest.skip(f"this CPU has no {name}")
         monkeypatch.setenv("SDC_KERNELS_ISA", name)
@@ -51,13 +48,13 @@ def _forced(name, monkeypatch):
         yield backend
 
 
-@pytest.fixture(params=[*INSTRUCTION_SETS, "triton"])
+@pytest.fixture(params=[*isa.NAMES, "triton"])
 def backend(request, monkeypatch):
     """Forces each instruction set, then Triton."""
     yield from _forced(request.param, monkeypatch)
 
 
-@pytest.fixture(params=INSTRUCTION_SETS)
+@pytest.fixture(params=isa.NAMES)
 def cpu_backend(request, monkeypatch):
     """Forces each instruction set."""
     yield from _forced(request.param, monkeypatch)

@@ -49,6 +49,7 @@ def test_the_generic_kernels_on_aarch64(tmp_path):
     sources = sorted((Path(__file__).parent.parent / "csrc").glob("*.cpp"))
     includes = [f"-I{path}" for path in (pybind11.get_include(), *prefix.glob("include/python3*"))]
     flags = ["-std=c++20", "-O2", "-fPIC", "-shared", "-fopenmp", "-DSDC_MODULE=_generic"]
+    flags.append("-DSDC_FEATURES=")
     command = ["aarch64-linux-gnu-g++", *flags, *includes, *sources, "-o", "_generic.so"]
     subprocess.run(command, cwd=tmp_path, check=True)
 

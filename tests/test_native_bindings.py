@@ -21,9 +21,9 @@ REFUSALS = ValueError, TypeError, OverflowError, RuntimeError, MemoryError, Buff
 HOSTILE = [-(2**31), -1, 0, 1, 2, 3, 5, 7, 16, 31, 32, 2**20, 2**31 - 1, 2**40, None, "3", 1.5]
 
 
-def planned(block, size, stride=2, norm=chains.BATCH):
+def planned(block, size, stride=2, norm=chains.BATCH, layout=torch.contiguous_format):
     chain = block(size[1], stride, norm)
-    operands = random_operands(chain, [size])
+    operands = random_operands(chain, [size], layout)
     for operand, role in zip(
         operands, ["input", *(slot.role for slot in chain.slots)], strict=True
     ):
@@ -58,7 +58,8 @@ def arguments_for(graph, module, plan):
     nodes = graph.nodes
 
     def images(runs):
-        return torch.randn(graph.batch, sum(run[2] for run in runs), *nodes[runs[0][0]].grid[:2])
+        x = torch.randn(graph.batch, sum(run[2] for run in runs), *nodes[runs[0][0]].grid[:2])
+        return x.contiguous(memory_format=torch.channels_last) if graph.direct_rows else x
 
     tensors = [torch.ones(1) for _ in graph.tensor_needs_grad]
     for node in nodes:
@@ -95,10 +96,19 @@ def run_both_ways(module, plan, arguments):
     plan.backward(*given)
 
 
-@pytest.mark.parametrize("block", chains.BLOCKS)
+def planned_directly(stride):
+    plan = planned(chains.successive, (3, 19, 9, 5), stride, None, torch.channels_last)
+    assert plan.graph.direct_rows
+    return plan
+
+
+@pytest.mark.parametrize("block", [*chains.BLOCKS, None])
 def test_spoilt_schedules(cpu_backend, block):
     rng, outcomes = random.Random(0), []
-    sound = [planned(block, (3, 6, 6, 4)), planned(block, (19, 6, 4, 6), 1, chains.FIXED)]
+    if block:
+        sound = [planned(block, (3, 6, 6, 4)), planned(block, (19, 6, 4, 6), 1, chains.FIXED)]
+    else:
+        sound = [planned_directly(1), planned_directly(2)]
     for _ in range(500):
         original = rng.choice(sound)
         graph = spoilt(original.graph, rng)
@@ -132,6 +142,16 @@ def test_spoilt_tensors_are_refused(cpu_backend, position, spoiler):
     arguments = arguments_for(plan.graph, plan.module, plan.native)
     arguments[position][-1] = SPOILERS[spoiler](arguments[position][-1])
     with pytest.raises(REFUSALS):
+        run_both_ways(plan.module, plan.native, arguments)
+
+
+@pytest.mark.parametrize("spoil", [torch.Tensor.contiguous, torch.Tensor.bfloat16])
+@pytest.mark.parametrize("position", [0, 2, 5])
+def test_a_direct_plan_refuses_other_layouts_and_mixed_dtypes(cpu_backend, position, spoil):
+    plan = planned_directly(2)
+    arguments = arguments_for(plan.graph, plan.module, plan.native)
+    arguments[position][-1] = spoil(arguments[position][-1])
+    with pytest.raises(ValueError, match=r"channels-last|same dtype"):
         run_both_ways(plan.module, plan.native, arguments)
 
 

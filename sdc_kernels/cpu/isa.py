@@ -10,8 +10,9 @@ from types import ModuleType
 # The extension then shares the OpenMP runtime, and so the threads, that PyTorch has loaded.
 import torch  # noqa: F401
 
-NAMES = ("avx512", "avx2", "generic")
-"""Fastest first."""
+from .instruction_sets import FEATURES
+
+NAMES = tuple(FEATURES)
 
 
 @functools.cache
@@ -26,7 +27,8 @@ def load(name: str) -> ModuleType:
 @functools.cache
 def supported() -> tuple[str, ...]:
     """The instruction sets that this CPU has, fastest first."""
-    return tuple(load("generic").supported_instruction_sets())
+    present = load("generic").cpu_features()
+    return tuple(name for name in NAMES if present.issuperset(FEATURES[name]))
 
 
 @functools.cache
