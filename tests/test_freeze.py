@@ -72,6 +72,28 @@ def test_it_is_a_snapshot_and_leaves_the_model_alone():
     assert torch.equal(pickle.loads(pickle.dumps(frozen))(x), y)
 
 
+class Recorder:
+    def keep(self, module, args, y):
+        self.seen = {"maps": [y]}
+
+
+def test_a_hook_may_hold_results_of_a_training_step():
+    model, x = small_network(), torch.randn(2, 3, 6, 5)
+    model[1].register_forward_hook(Recorder().keep)
+    model(x)
+    assert_close(sk.freeze(model, x)(x), model.eval()(x))
+
+
+class Silent(nn.Sequential):
+    def train(self, mode=True):
+        super().train(mode)
+
+
+def test_an_override_of_train_may_return_nothing():
+    model, x = small_network(), torch.randn(2, 3, 6, 5)
+    assert_close(sk.freeze(Silent(model), x)(x), model.eval()(x))
+
+
 class Branching(nn.Module):
     def __init__(self):
         super().__init__()

@@ -7,18 +7,26 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from .guard import has_hooks
 from .install import check_model, fused_forward_of, install_throughout, unfuse
 
 
+class _DetachingCopies(TorchFunctionMode):
+    """Lets ``deepcopy`` take the results of a training step, wherever a model keeps them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
 def private_copy(model: nn.Module) -> nn.Module:
-    """A deep copy, even of a model that holds on to results of its last training step."""
+    """A deep copy, without the wrapper that ``torch.compile`` may have put around it."""
     check_model(model)
-    held = (v for m in model.modules() for v in (*vars(m).values(), *m._buffers.values()))
-    results = {id(t): t.detach().clone() for t in held if isinstance(t, Tensor) and not t.is_leaf}
-    with torch.inference_mode(False):
-        return copy.deepcopy(model, results)
+    with torch.inference_mode(False), _DetachingCopies():
+        return copy.deepcopy(getattr(model, "_orig_mod", model))
 
 
 def cloned_arguments(example_input: Any) -> list[Any]:
@@ -38,7 +46,8 @@ class FrozenModel:
     """Called like the model that it was made from."""
 
     def __init__(self, model: nn.Module, fold: bool) -> None:
-        self._model = unfuse(private_copy(model)).eval().requires_grad_(False)
+        self._model = unfuse(private_copy(model)).requires_grad_(False)
+        self._model.eval()  # Returns None where a model overrides ``train`` and returns nothing.
         install_throughout(self._model, frozen=fold)
         if fold and (forward := fused_forward_of(self._model)):
             forward.is_sealed = not has_hooks(self._model)
