@@ -50,7 +50,7 @@ def split_and_joined(self, x):
 
 
 ONE_CHAIN = {
-    "intermediate returned": lambda self, x: (y := self.a(x), self.b(y)),
+    "intermediate read later": lambda self, x: (self.b(y := self.a(x)), y.tanh()),
     "conv read twice": lambda self, x: self.b(self.a[1](y := self.a[0](x)) + y),
     "functional activations": lambda self, x: self.b(F.hardswish(self.a(x)).sigmoid()),
     "activation first": lambda self, x: self.b(self.a(F.silu(x))),
@@ -112,6 +112,7 @@ def without_grad(self, x):
 
 
 SPLIT = {
+    "intermediate returned": lambda self, x: (y := self.a(x), self.b(y)),
     "other activation": lambda self, x: self.b(F.gelu(self.a(x))),
     "scaled": lambda self, x: self.b(x + 0.5 * self.a(x)),
     "broadcast sum": lambda self, x: self.b((y := self.a(x)) + y.mean((2, 3), keepdim=True)),
@@ -124,6 +125,8 @@ SPLIT = {
     "random noise": lambda self, x: self.b(self.a(x) * torch.rand(4, 1, 1)),
     "data-dependent": lambda self, x: self.a(x) if x.sum() > 0 else self.b(x),
     "size-dependent": lambda self, x: self.a(x) if x.size(2) > 5 else self.b(x),
+    "device-dependent": lambda self, x: self.a(x) if x.device.type == "cpu" else self.b(x),
+    "dtype-dependent": lambda self, x: self.a(x) if x.dtype.is_complex else self.b(x),
     "changed through a view": changed_through_a_view,
     "view taken before a change": view_taken_before_a_change,
     "assigned into": assigned_into,
@@ -138,6 +141,72 @@ def test_forwards_that_are_fused_in_parts(name):
     for x in image(), -image()[:, :, :5]:
         assert_step_matches(model, x)
     assert plain_convs(model, image()) == 0
+
+
+ON_STORED_TENSORS = {
+    "learned gate": lambda self, x: self.a(x) * self.shares.sigmoid()[1],
+    "weighted sum": lambda self, x: self.b((w := F.relu(self.shares))[0] * self.a(x) + w[1] * x),
+    "learned input": lambda self, x: self.a(self.maps) + self.b(x),
+    "normed": lambda self, x: self.a[1](self.maps) + self.b(x),
+    "joined": lambda self, x: torch.cat([self.maps, self.a(x)], 1),
+    "asks for a buffer's type": lambda self, x: (
+        self.a(x) if isinstance(self.a[1].running_mean, nn.Parameter) else self.b(x)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ON_STORED_TENSORS)
+def test_calls_on_parameters_and_buffers(name):
+    model = with_forward(ON_STORED_TENSORS[name])
+    model.shares, model.maps = nn.Parameter(torch.rand(2)), nn.Parameter(image())
+    assert_step_matches(model, image())
+    assert chains_of(model, image())
+
+
+def returns_features(self, x):
+    y = self.a(x)
+    z = self.b(y) + y
+    return z, y
+
+
+def shows_features_to_a_hook(self, x):
+    y = self.a(x)
+    return self.probe(self.b(y) + y, y)
+
+
+def retains_a_gradient(self, x):
+    y = self.a(x)
+    z = self.b(y) + y
+    y.retain_grad()
+    return z, y
+
+
+def differentiates_itself(self, x):
+    y = self.a(x)
+    z = self.b(y) + y
+    (slope,) = torch.autograd.grad((z * y).sum(), y, create_graph=True)
+    return z * slope, z
+
+
+class Pair(nn.Module):
+    def forward(self, z, y):
+        return z, y
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [returns_features, shows_features_to_a_hook, retains_a_gradient, differentiates_itself],
+)
+def test_features_that_other_code_sees_get_their_whole_gradient(forward):
+    def slope(model, x):
+        z, y = model(x)
+        return torch.autograd.grad((z * y).sum(), y)[0]
+
+    model, x = with_forward(forward), image()
+    model.probe = Pair()
+    model.probe.register_forward_hook(lambda *_: None)
+    assert_close(slope(model, x), slope(plain_twin(model), x.double()))
+    assert chains_of(model, x) == [("a.0",), ("b.0",)]
 
 
 def test_an_in_place_activation_still_changes_the_callers_input():
@@ -303,11 +372,20 @@ def test_explain_names_each_part_and_changes_nothing():
     assert all(map(torch.equal, model.state_dict().values(), state.values()))
 
 
+def test_explain_looks_through_torch_compile():
+    model, x = sk.fuse(small_network()), image(3)
+    assert sk.explain(torch.compile(model, backend="eager"), x) == sk.explain(model, x)
+
+
 @pytest.mark.parametrize("function", [sk.fuse, sk.unfuse, sk.freeze, sk.explain])
 def test_only_modules_are_taken(function):
     example = [] if function in (sk.fuse, sk.unfuse) else [image()]
     with pytest.raises(TypeError, match="model must be"):
         function(torch.relu, *example)
+
+
+def test_the_successive_layer_is_one_chain():
+    assert chains_of(sk.SuccessiveDepthwiseConv2d(4), image()) == [("first.conv", "second.conv")]
 
 
 @pytest.mark.parametrize("block", [sk.PSDBlock, sk.DPDBlock])

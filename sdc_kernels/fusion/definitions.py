@@ -30,7 +30,7 @@ def _constant(value: Any) -> Callable[..., Any]:
 def _batch_norm(sandbox: Sandbox, norm: Any, x: Symbol) -> Symbol:
     module, source = sandbox.real(norm), unwrap(x)
     node = Node(nn.modules.batchnorm._BatchNorm.forward, (module, source))
-    if not isinstance(module, nn.BatchNorm2d) or source.flat:
+    if not isinstance(module, nn.BatchNorm2d) or source.flat or source.place:
         return sandbox.add(node)
     names: dict[Role, str] = {"scale": "weight", "shift": "bias"}
     if not norm.training:

@@ -12,7 +12,7 @@ from ..chain import Conv
 from . import codegen
 from .guard import Guard
 from .nodes import Node, Untraceable, nodes_in
-from .regions import Region, cut
+from .regions import Region, cut, exposed_nodes
 from .segments import FrozenSegment, Segment
 from .trace import Signature, Tracer
 
@@ -46,7 +46,10 @@ class Plan:
         except Untraceable as refusal:
             self.obstacle = f"its forward is not traced, since {refusal}"
         else:
-            statements = self._statements(tracer.nodes, result)
+            # A frozen model has no gradients, and our own layers promise one chain.
+            uncut = frozen or isinstance(module, AlwaysFused)
+            exposed = set() if uncut else exposed_nodes(tracer.nodes, result)
+            statements = self._statements(tracer.nodes, result, exposed)
             if self.segments:
                 self.run = codegen.build(tracer.arguments, statements, result)
         self.guard = Guard(tracer.evidence)
@@ -61,11 +64,13 @@ class Plan:
             if isinstance(node.action, Conv)
         )
 
-    def _statements(self, nodes: list[Node], result: Any) -> list[codegen.Statement]:
+    def _statements(
+        self, nodes: list[Node], result: Any, exposed: set[Node]
+    ) -> list[codegen.Statement]:
         wanted = set(nodes_in(result))
         backwards: list[codegen.Statement] = []
         changed: set[Node | None] = set()
-        for part in reversed(list(cut(nodes))):
+        for part in reversed(list(cut(nodes, exposed))):
             first = len(backwards)
             if isinstance(part, Node):
                 self.between.insert(0, part)

@@ -9,11 +9,13 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+import torch
 from torch import nn
 
 from ..chain import Activation, Chain, Gather, Link, Norm, Role, Sum
-from .nodes import Node, Place
+from .nodes import Node, Place, nodes_in
 
 
 def _normed_module(node: Node) -> nn.BatchNorm2d | None:
@@ -48,10 +50,25 @@ class _Stretch:
             self.norms.add(norm)
 
 
-def cut(nodes: Sequence[Node]) -> Iterator[list[Node] | Node]:
+def exposed_nodes(nodes: Sequence[Node], result: Any) -> set[Node]:
+    """The tensors whose gradient other code may ask for, as Grad-CAM does of a feature map."""
+    exposed = set(nodes_in(result))
+    for node in nodes:
+        untraced = isinstance(node.function, nn.Module)
+        if untraced or node.function in ("retain_grad", torch.autograd.grad):
+            exposed.update(node.reads)
+    return exposed
+
+
+def cut(nodes: Sequence[Node], exposed: set[Node]) -> Iterator[list[Node] | Node]:
     """Yields each longest stretch that a chain can take, and the single nodes between them."""
     stretch = _Stretch()
     for node in nodes:
+        # Autograd would not see the share of a tensor's gradient that arises inside its own chain.
+        read = node.sources[1:] if node.in_place else node.sources
+        if any(source in exposed and source in stretch.nodes for source in read):
+            yield list(stretch.nodes)
+            stretch = _Stretch()
         if stretch.takes(node):
             stretch.add(node)
         else:

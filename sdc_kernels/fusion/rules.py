@@ -22,6 +22,7 @@ _UNLIKE = "its operands are not known to have shapes that suit a chain"
 def follow(action: Op | Norm | Activation, *sources: Node, **changes: Any) -> Found:
     """A result that is like its first source, but for ``changes``."""
     need(all(isinstance(source, Node) for source in sources))
+    need(not any(source.place for source in sources), "it acts on a parameter or a buffer")
     first = sources[0]
     need(all(not source.view or source.channels for source in sources))
     need(isinstance(action, Activation) or "flat" in changes or not any(s.flat for s in sources))

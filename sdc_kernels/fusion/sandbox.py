@@ -119,7 +119,8 @@ def _isinstance(value: Any, classes: Any) -> bool:
         return isinstance(_real(value), _real(classes))
     if not value._node.is_tensor:
         raise Untraceable("it asks for the type of a result")
-    return issubclass(nn.Parameter if value._node.place else Tensor, _real(classes))
+    place = value._node.place
+    return issubclass(type(place.space[place.name]) if place else Tensor, _real(classes))
 
 
 def class_attribute(classes: tuple[type, ...], name: str) -> Any:

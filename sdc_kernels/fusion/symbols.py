@@ -27,8 +27,30 @@ class Recorder(Protocol):
     def add(self, node: Node) -> Symbol: ...
 
 
-class Symbol:
-    """Records what is done to it, and refuses whatever needs its value."""
+class _Unknown:
+    """Refuses whatever needs its value."""
+
+    __slots__ = ()
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise Untraceable("its control flow depends on a tensor's values, size, dtype or device")
+
+    __bool__ = __len__ = __iter__ = __contains__ = __index__ = __float__ = _refuse
+    __eq__ = __hash__ = __format__ = __repr__ = _refuse
+
+
+class _Method(_Unknown):
+    """It may only be called, since it may be no method at all, as in ``x.device.type``."""
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call = call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+
+class Symbol(_Unknown):
+    """Records what is done to it."""
 
     __slots__ = ("_node", "_recorder")
 
@@ -40,7 +62,7 @@ class Symbol:
             return self._recorder.record(getattr, self, name)
         if not callable(getattr(Tensor, name, None)) or name in _RESHAPING_IN_PLACE:
             raise Untraceable(f"it uses a tensor's {name}")
-        return functools.partial(self._recorder.record, name, self)
+        return _Method(functools.partial(self._recorder.record, name, self))
 
     def _has_known_axes(self) -> bool:
         node = self._node
@@ -68,12 +90,6 @@ class Symbol:
 
     ndim = property(dim)
     shape = property(size)
-
-    def _refuse(self, *args: Any) -> NoReturn:
-        raise Untraceable("its control flow depends on a tensor's values or size")
-
-    __bool__ = __len__ = __iter__ = __contains__ = __index__ = __float__ = _refuse
-    __hash__ = __format__ = __repr__ = _refuse
 
 
 def _operator(function: Callable[..., Any], swapped: bool = False) -> Callable[..., Any]:
