@@ -8,7 +8,14 @@ import torch
 from harness import LAYOUTS, assert_close, random_operands
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
-from twins import assert_step_matches, plain_convs, plain_twin, randomise, small_network
+from twins import (
+    assert_step_matches,
+    plain_convs,
+    plain_twin,
+    randomise,
+    small_network,
+    with_forward,
+)
 
 import sdc_kernels as sk
 from sdc_kernels import compiled
@@ -108,6 +115,12 @@ def test_compiled_autocast_and_float64():
     assert_step_matches(model.double(), image().double(), run=run, tolerance=1e-12)
 
 
+def test_a_compiled_model_takes_an_image_without_a_batch():
+    model = with_forward(lambda self, x: self.a[0](x).mean((-2, -1)))
+    run = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_step_matches(model, torch.randn(4, 6, 5), run=run)
+
+
 def test_inductor():
     model = sk.fuse(blocks())
     run = torch.compile(model, fullgraph=True, dynamic=True)
@@ -118,7 +131,9 @@ def test_inductor():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_opcheck(layout):
+def test_opcheck(layout, monkeypatch):
+    # It compares every saved byte between runs, even the padding that no kernel writes.
+    monkeypatch.setattr("sdc_kernels.cpu.pool.POISON", True)
     chain = chains.successive(4, 2, chains.BATCH, chains.SILU)
     operands = [t.requires_grad_() for t in random_operands(chain, [(2, 4, 5, 6)], layout)]
     settings = compiled.encode(chain), "cpu", None, [True] * len(operands)

@@ -125,7 +125,10 @@ def run_compiling(forward: FusedForward, args: tuple[Any, ...], kwargs: dict[str
     return type(forward.module).forward(forward.module, *args, **kwargs)
 
 
-def run_segment(segment: Segment, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+def run_segment(segment: Segment, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
+    # A chain's axes mean something else in a tensor of another rank.
+    if any([x.dim() != 4 for x in inputs]):
+        return None
     places = zip(segment.fetch.spaces, segment.fetch.names, strict=True)
     tensors = [space[name] for space, name in places]
     return compiled.run_chain(segment.text, [*inputs, *tensors], segment.norms)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,6 +22,9 @@ class Segment:
         self.region, self.chain = region, region.chain
         self.fetch, self.norms = Fetch(region.places), region.norms
         self.overwrites = region.overwrites
+        statements = [(node, None) for node in region.nodes]
+        self.plain = codegen.build(region.arguments, statements, region.outputs)
+        """Makes the original calls."""
         self.flat = [index for index, node in enumerate(region.outputs) if node.flat]
         sources = enumerate(region.layout_sources)
         self.relaid = [(i, None if s is None else sorted(s)) for i, s in sources if s != {0}]
@@ -31,12 +33,6 @@ class Segment:
         """The chain as the custom ops take it. Filled in for ``torch.compile``."""
         self.fused, self.outcome = False, ""
         """What the latest call did, for ``explain``."""
-
-    @functools.cached_property
-    def plain(self) -> Callable[..., Sequence[Tensor]]:
-        region = self.region
-        statements = [(node, None) for node in region.nodes]
-        return codegen.build(region.arguments, statements, region.outputs)
 
     def __call__(self, *arguments: Any) -> Sequence[Tensor]:
         outputs = self.run(arguments[: self.chain.inputs])
