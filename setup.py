@@ -23,8 +23,8 @@ INSTRUCTION_SETS: dict[str, tuple[str, ...]] = {
     if not features or sysconfig.get_platform().endswith("x86_64")
 }
 ALL_FEATURES = sorted(set().union(*INSTRUCTION_SETS.values()))
-# A quicker build for development, such as SDC_KERNELS_BUILD="generic avx2".
-BUILT = set(os.environ.get("SDC_KERNELS_BUILD", "").split() or INSTRUCTION_SETS)
+# A quicker build for development, such as SDC_KERNELS_BUILD=avx2.
+BUILT = {"generic", *(os.environ.get("SDC_KERNELS_BUILD", "").split() or INSTRUCTION_SETS)}
 
 FLAGS = [
     *("-std=c++20", "-O2", "-fPIC", "-fopenmp", "-fvisibility=hidden"),

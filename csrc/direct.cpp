@@ -39,12 +39,12 @@ class Task {
         width_(first_.coarse.width),
         filters_(filters(worker, group)),
         planes_(reinterpret_cast<Vec*>(filters(worker, graph_.lane_groups()))),
-        input_(pixels(shared_.arguments.inputs[0], first_.fine)) {}
+        input_(pixels(shared_.arguments.inputs[0], 0)) {}
 
   void forward() const {
     if (convs_ == 1) return filter_input(rows_, {}, output(0));
     const Plane once = plane(0);
-    for_each_halo(1, [&](Range halo) { filter_input(halo, once, {}); });
+    for_each_halo([&](Range halo) { filter_input(halo, once, {}); });
     filter_input(rows_, once, output(0));
     filter<1>(second_, rows_,
               Forward<Plane, Tensor>{once, {}, output(1), filters_[1].taps, finish(1), width_});
@@ -62,22 +62,19 @@ class Task {
       const Backward<Plane, Tensor> channel{
           once, grad, import_gradient(1), output(1), filters_[1].taps, width_};
       unfilter<1>(second_, rows_, channel, filters_[1].sums);
-      for_each_halo(
-          1, [&](Range halo) { clear(once, halo), unfilter<1>(second_, halo, channel, nullptr); });
+      for_each_halo([&](Range halo) {
+        clear(once, halo);
+        unfilter<1>(second_, halo, channel, nullptr);
+      });
       add_bias_gradient(1, channel.grad);
     }
     add_bias_gradient(0, grad);
     if (!graph_.nodes[0].needs_grad && !graph_.trains(conv(0).weight)) return;
-    const Backward<Tensor, Tensor> channel{
-        input_,
-        written(pixels(shared_.arguments.input_grads[0], first_.fine)),
-        grad,
-        output(0),
-        filters_[0].taps,
-        width_};
-    (conv(0).stride == 1
-         ? unfilter<1, Backward<Tensor, Tensor>>
-         : unfilter<2, Backward<Tensor, Tensor>>)(first_, rows_, channel, filters_[0].sums);
+    const Tensor input_grad = written(pixels(shared_.arguments.input_grads[0], 0));
+    const Backward<Tensor, Tensor> channel{input_,    input_grad,       grad,
+                                           output(0), filters_[0].taps, width_};
+    dispatch<2>(conv(0).stride - 1,
+                [&](auto less) { unfilter<less + 1>(first_, rows_, channel, filters_[0].sums); });
   }
 
  private:
@@ -99,16 +96,18 @@ class Task {
            Range{rows_.begin / height, int(ceil_div(rows_.end, height))} * height;
   }
 
+  // The first conv's row on each side, which the neighbouring chunk also works out.
   template <class Body>
-  void for_each_halo(int depth, Body body) const {
-    const Range all = widened(depth);
+  void for_each_halo(Body body) const {
+    const Range all = widened(1);
     for (Range halo : {Range{all.begin, rows_.begin}, Range{rows_.end, all.end}})
       if (halo.size() > 0) body(halo);
   }
 
-  Tensor pixels(const Images& tensor, const Grid& grid) const {
+  Tensor pixels(const Images& tensor, int value) const {
     if (!tensor.data) return {};
-    const int height = first_.coarse.height, stride = &grid == &first_.fine ? conv(0).stride : 1;
+    const Grid& grid = graph_.nodes[value].grid;
+    const int height = first_.coarse.height, stride = value ? 1 : conv(0).stride;
     const auto position = [&](int row) {
       return (int64_t{row / height} * grid.height + row % height * stride) * grid.width;
     };
@@ -117,12 +116,8 @@ class Task {
     Element* const data = static_cast<Element*>(tensor.data);
     // What lies past this thread's rows belongs to another, or to no page at all.
     const int64_t next = std::min(end, position(last_row_) - (end - begin));
-    return {data + group_ * kLanes,
-            total,
-            channels(),
-            false,
-            data + next * total + (group_ * (end - begin) - begin) * share,
-            share};
+    const Element* ahead = data + next * total + (group_ * (end - begin) - begin) * share;
+    return {data + group_ * kLanes, total, channels(), false, ahead, share};
   }
 
   Tensor written(Tensor tensor) const {
@@ -136,7 +131,7 @@ class Task {
   Tensor output(int index) const {
     for (size_t i = 0; i < graph_.outputs.size(); ++i) {
       if (graph_.outputs[i][0].value != index + 1) continue;
-      const Tensor found = pixels(shared_.arguments.outputs[i], first_.coarse);
+      const Tensor found = pixels(shared_.arguments.outputs[i], index + 1);
       return shared_.backward ? found : written(found);
     }
     return {};
@@ -151,11 +146,9 @@ class Task {
   }
 
   void filter_input(Range rows, Plane plane, Tensor tensor) const {
-    using Channel = Forward<Tensor, Tensor>;
-    (conv(0).stride == 1
-         ? filter<1, Channel>
-         : filter<2, Channel>)(first_, rows,
-                               {input_, plane, tensor, filters_[0].taps, finish(0), width_});
+    const Forward<Tensor, Tensor> channel{input_,           plane,     tensor,
+                                          filters_[0].taps, finish(0), width_};
+    dispatch<2>(conv(0).stride - 1, [&](auto less) { filter<less + 1>(first_, rows, channel); });
   }
 
   void clear(Plane plane, Range rows) const {

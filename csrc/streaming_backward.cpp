@@ -10,7 +10,6 @@ enum Mode { kDrop, kOverwrite, kOverwriteUncached, kAdd, kComplete };
 
 constexpr int kPlainSum = 9, kWeightedSum = 10, kTotals = 11;  // After the nine weight gradients.
 
-// There are too few registers for these, so they stay in memory.
 struct Constants {
   Clamp source;
   Vec center{}, taps[9] = {}, slope{}, offset{};
@@ -22,10 +21,11 @@ struct Planes {
   const uint16_t *source_live, *live;
 };
 
-template <bool Masked, int Kind>
+template <int Stride, bool Masked, int Kind>
 struct Channel : Planes {
   const Strip& strip;
-  const Constants& constants;
+  // They stay in memory unless there are registers to spare.
+  std::conditional_t<Stride == 2 && kRegisters == 32, const Constants, const Constants&> constants;
   Vec sums[kTotals] = {};
 
   SDC_INLINE Vec tap(int t) const { return in_register(constants.taps[t]); }
@@ -39,7 +39,7 @@ struct Channel : Planes {
     return masked<Masked>(live, start + x, opaque(grad + x)[start] + correction);
   }
 
-  template <int R, int Stride>
+  template <int R, int>
   SDC_INLINE auto prefetcher(int row, int64_t source_start) const {
     const auto ahead = strip.lookahead(row, R, Stride);
     const int64_t coarse = int64_t{row + 1} * strip.coarse.tile_width + ahead.second;
@@ -81,7 +81,7 @@ struct Channel : Planes {
 template <int Stride, bool Masked, int Kind>
 __attribute__((noinline)) void unfilter(const Strip& strip, Range piece, const Planes& planes,
                                         const Constants& constants, float* totals) {
-  Channel<Masked, Kind> channel{planes, strip, constants};
+  Channel<Stride, Masked, Kind> channel{planes, strip, constants};
   bands::unfilter<Stride>(strip, piece, channel, channel.sums);
   Vec sums[kTotals];
   unroll<kTotals>([&](auto i) SDC_INLINE_LAMBDA { sums[i] = channel.sums[i]; });

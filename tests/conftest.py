@@ -3,6 +3,11 @@
 import importlib.util
 import os
 
+# Both are read on import. Spinning threads would starve each other on shared cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Makes executors fill outputs and workspace with NaN first, so that a missed write shows.
+os.environ.setdefault("SDC_KERNELS_POISON", "1")
+
 import pytest
 import torch
 from harness import Backend
@@ -13,10 +18,6 @@ from sdc_kernels.cpu import isa
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
-# Parallel test workers inherit this. Spinning threads would starve each other on shared cores.
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-# Makes executors fill outputs and workspace with NaN first, so that a missed write shows.
-os.environ.setdefault("SDC_KERNELS_POISON", "1")
 
 settings.register_profile(
     "seeded",

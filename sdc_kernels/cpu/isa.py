@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import importlib.util
 import os
 from types import ModuleType
 
@@ -26,9 +26,10 @@ def load(name: str) -> ModuleType:
 
 @functools.cache
 def supported() -> tuple[str, ...]:
-    """The instruction sets that this CPU has, fastest first."""
+    """The instruction sets that were built and that this CPU has, fastest first."""
     present = load("generic").cpu_features()
-    return tuple(name for name in NAMES if present.issuperset(FEATURES[name]))
+    built = (name for name in NAMES if importlib.util.find_spec(f"._{name}", __package__))
+    return tuple(name for name in built if present.issuperset(FEATURES[name]))
 
 
 @functools.cache
