@@ -31,7 +31,7 @@ def resident_mb() -> int:
 
 def growth() -> None:
     model = sdc_models.create_model("sdcnet_s")
-    for batch, side in (128, 32), (1280, 32), (128, 104):
+    for batch, side in (128, 32), (1280, 32), (128, 104), (5120, 32):
         sk.release_workspace()
         taken = seconds(model, torch.randn(batch, 3, side, side))
         work = batch * side**2 / (128 * 32**2)

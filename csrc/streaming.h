@@ -12,13 +12,12 @@ SDC_INLINE Vec masked(const uint16_t* live, int64_t position, Vec x) {
   return x;
 }
 
-// Prefetches the next Count vectors.
+// Prefetches the nth stretch of Count vectors.
 template <int Count>
-SDC_INLINE void prefetch(const Vec*& next) {
+SDC_INLINE void prefetch(const Vec* first, int64_t n) {
   unroll<ceil_div(Count * sizeof(Vec), 64)>([&](auto line) SDC_INLINE_LAMBDA {
-    __builtin_prefetch(reinterpret_cast<const char*>(next) + 64 * line);
+    __builtin_prefetch(reinterpret_cast<const char*>(first + n * Count) + 64 * line);
   });
-  next += Count;
 }
 
 // A thread's part of a node.

@@ -45,14 +45,10 @@ struct Channel : Planes {
     const int64_t coarse = int64_t{row + 1} * strip.coarse.tile_width + ahead.second;
     const int64_t fine = source_start + ahead.first;
     return [=, this](int64_t x) SDC_INLINE_LAMBDA {
-      const auto fetch = [&](const Vec* plane, int64_t start, auto count) SDC_INLINE_LAMBDA {
-        const Vec* next = plane + start + x * count;
-        prefetch<count>(next);
-      };
-      const std::integral_constant<int, R> results;
-      const std::integral_constant<int, R * Stride * Stride> sources;
-      fetch(grad, coarse, results), fetch(raw, coarse, results), fetch(source_raw, fine, sources);
-      if (Kind != kDrop && Kind != kOverwriteUncached) fetch(source_grad, fine, sources);
+      constexpr int kFine = R * Stride * Stride;
+      prefetch<R>(grad + coarse, x), prefetch<R>(raw + coarse, x);
+      prefetch<kFine>(source_raw + fine, x);
+      if (Kind != kDrop && Kind != kOverwriteUncached) prefetch<kFine>(source_grad + fine, x);
     };
   }
 

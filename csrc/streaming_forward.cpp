@@ -37,9 +37,8 @@ struct Channel {
     const Vec* in = raw + source_start + strip.fine.tile_width + ahead.first;
     const Vec* out =
         uncached ? in : results + int64_t{row} * strip.coarse.tile_width + ahead.second;
-    return [=](int64_t) mutable SDC_INLINE_LAMBDA {
-      prefetch<R * Stride * Stride>(in), prefetch<R>(out);
-    };
+    return [=](int64_t x)
+               SDC_INLINE_LAMBDA { prefetch<R * Stride * Stride>(in, x), prefetch<R>(out, x); };
   }
 
   template <int Count>
