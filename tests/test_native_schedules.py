@@ -13,7 +13,8 @@ from sdc_kernels import reference
 from sdc_kernels.backends import choose
 from sdc_kernels.call import describe_call
 from sdc_kernels.chain import Activation, Chain, Conv, Gate, Gather, Link, Mean, Pool, Sum, Upsample
-from sdc_kernels.cpu import costs, executor, isa, slicing
+from sdc_kernels.cpu import costs, executor, isa, payoff, slicing
+from sdc_kernels.cpu.graph import Kind
 from sdc_kernels.function import run_chain
 from sdc_kernels.shapes import channel_origins, value_shapes
 
@@ -242,3 +243,26 @@ def test_what_pytorch_runs_as_fast_is_left_to_it(chain, layout, training, declin
     assert (choose(call).executor is None) == declined
     with sk.use_backend("cpu"):
         assert choose(call).executor is executor
+
+
+@pytest.mark.parametrize(
+    ("size", "gain", "declined"),
+    [
+        ((8, 256, 14, 14), 2, True),
+        ((8, 256, 14, 14), 1, False),
+        ((1, 256, 7, 7), 2, False),
+        ((64, 32, 28, 28), 2, False),
+    ],
+)
+def test_large_bfloat16_products_are_left_to_pytorch(size, gain, declined, monkeypatch):
+    monkeypatch.setattr(payoff, "_bfloat16_gain", lambda: gain)
+    chain = chains.single(Conv(size[1]))
+    call = describe_call(chain, [t.bfloat16() for t in random_operands(chain, [size])])
+    assert (choose(call).executor is None) == declined
+
+
+def test_a_strided_block_needs_no_retiling():
+    chain = chains.sdc(6, 2)
+    graph = executor.plan_for(describe_call(chain, random_operands(chain, [(1, 6, 97, 97)]))).graph
+    assert graph.tiles != (1, 1)
+    assert Kind.RETILE not in [node.op for node in graph.nodes]

@@ -12,8 +12,8 @@ SMALL_MACS = 2_000_000
 """Below this, PyTorch's cost per op outweighs everything else."""
 FULL_VECTOR = 16
 """With fewer channels, PyTorch's channels-last convs leave lanes idle."""
-BFLOAT16_MACS_PER_ELEMENT = 64
-"""Past this in inference, or twice this in training, faster products beat fewer passes."""
+BFLOAT16_MACS_PER_ELEMENT, FEWEST_BFLOAT16_MACS = 96, 20_000_000
+"""Past both, products that are twice as fast beat fewer passes."""
 
 
 def _elements(graph: Graph, node: Node) -> int:
@@ -43,7 +43,7 @@ def expected_loss(call: Call, graph: Graph) -> str | None:
             return "PyTorch runs this bare channels-last depthwise conv as fast"
     if torch.bfloat16 in call.dtypes and (gain := _bfloat16_gain()) > 1:
         dense = sum(count for count, node in zip(macs, nodes, strict=True) if node.op == Kind.DENSE)
-        limit = BFLOAT16_MACS_PER_ELEMENT * (1 + call.differentiable) * 2 / gain
-        if dense > limit * sum(_elements(graph, node) for node in nodes):
+        limit = BFLOAT16_MACS_PER_ELEMENT * 2 / gain * sum(_elements(graph, node) for node in nodes)
+        if dense > max(limit, FEWEST_BFLOAT16_MACS):
             return "it is mostly matrix products, which this CPU runs faster in bfloat16"
     return None

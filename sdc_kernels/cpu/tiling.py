@@ -11,7 +11,7 @@ from . import costs
 from .graph import Graph, Grid, Kind, Node, NormKind, Run, Stage
 
 # Rough costs in cycles, per vector unless they say otherwise.
-ELEMENT, HALO, MASK, RETILE, TRANSPOSE = 3.0, 2.0, 0.3, 12.0, 4.0
+ELEMENT, HALO, MASK, RETILE, TRANSPOSE = 3.0, 2.0, 0.3, 28.0, 4.0
 STRETCH = 20.0
 """For each lane to move on to another stretch of a tensor."""
 LONG_ROWS = 1.0
@@ -87,7 +87,8 @@ def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) ->
         for node in graph.nodes
         if node.stride > 1 and node.op != Kind.UPSAMPLE
     }
-    input_grids = {node.grid for node in graph.nodes[: graph.inputs]}
+    # Inputs arrive on whichever grid is wanted, but what a stage makes may have to be retiled.
+    made = {graph.nodes[stage.end - 1].grid for stage in graph.stages}
     vector = 4 * lanes
 
     def cycles(tiles: tuple[int, int], images: int) -> float:
@@ -112,7 +113,7 @@ def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) ->
             total += vectors * each + blocks * level.halo * edge * HALO
         for fine, coarse, stride in strided:
             wanted = _enlarged(_natural(coarse, tiles), fine, stride, tiles)
-            if wanted != _natural(fine, tiles) and fine not in input_grids:
+            if wanted != _natural(fine, tiles) and fine in made:
                 total += blocks * wanted[2] * wanted[3] * levels[fine].widest_whole * RETILE
         return total * ceil(passes / teams) / (threads // teams) ** SHARING
 
