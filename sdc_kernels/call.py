@@ -62,16 +62,16 @@ def is_channels_last(tensor: Tensor) -> bool:
     return tensor.dim() == 4 and tensor.stride(1) == 1 and tensor.stride(3) >= tensor.size(1) > 1
 
 
-def _value_dtypes(
-    chain: Chain, operands: Sequence[Tensor], autocast: torch.dtype | None
+def value_dtypes(
+    chain: Chain, operands: Sequence[torch.dtype], autocast: torch.dtype | None
 ) -> tuple[torch.dtype, ...]:
-    dtypes = [x.dtype for x in operands[: chain.inputs]]
+    dtypes = list(operands[: chain.inputs])
     tensors = dict(zip(chain.slots, operands[chain.inputs :], strict=True))
     for index, link in enumerate(chain.links):
         dtype = functools.reduce(torch.promote_types, (dtypes[s] for s in link.sources))
         for role in link.roles if isinstance(link.op, Conv) else ():
             if role in ("weight", "bias"):
-                given = tensors[index, role].dtype  # type: ignore[index]
+                given = tensors[index, role]  # type: ignore[index]
                 if autocast and torch.float64 not in (dtype, given):
                     dtype = autocast
                 elif given != dtype:
@@ -102,7 +102,7 @@ def checked_call(
         Chain(chain.inputs, chain.links, chain.outputs),
         device,
         shapes,
-        _value_dtypes(chain, operands, autocast),
+        value_dtypes(chain, [operand.dtype for operand in operands], autocast),
         frozenset(tensor.dtype for tensor in tensors),
         is_channels_last(inputs[0]),
         tuple(grad and operand.requires_grad for operand in operands),

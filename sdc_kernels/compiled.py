@@ -21,7 +21,7 @@ from .backends import BY_DEVICE, Executor, choose, forced_backend, load
 from .call import Call, autocast_dtype, checked_call, describe_call, is_channels_last
 from .chain import Activation, Chain, Link, Norm, Op
 from .function import update_running_statistics
-from .shapes import Shape
+from .shapes import Shape, normed_widths
 
 _CLASSES = {cls.__name__: cls for cls in (Chain, Link, Norm, *typing.get_args(Op))}
 
@@ -205,12 +205,24 @@ def text_of(build: Callable[..., Chain], description: tuple[Any, ...]) -> str:
     return _built_text(build, concrete(description))
 
 
+@torch.compiler.assume_constant_result
+def _normed_widths(text: str, inputs: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(normed_widths(decode(text), inputs))
+
+
+@torch.compiler.assume_constant_result
+def _input_count(text: str) -> int:
+    return decode(text).inputs
+
+
 def run_chain(
     text: str, operands: Sequence[Tensor], norms: Sequence[nn.BatchNorm2d]
 ) -> Sequence[Tensor]:
     """What ``function.run_chain`` does, in a form that Dynamo can trace."""
     statistics, _, *outputs = _traced_chain(text, *operands)
     if norms:
-        widths = [norm.num_features for norm in norms]
+        # Not num_features, which PyTorch never reads and pruning may leave stale.
+        inputs = operands[: _input_count(text)]
+        widths = _normed_widths(text, concrete([x.size(1) for x in inputs]))
         update_running_statistics(norms, statistics, widths, empty=operands[0].size(0) == 0)
     return outputs

@@ -104,6 +104,18 @@ def value_shapes(chain: Chain, inputs: Sequence[Sequence[int]]) -> tuple[Shape, 
     return tuple(shapes)
 
 
+def normed_widths(chain: Chain, inputs: Sequence[int]) -> list[int]:
+    """The channels of each value that takes batch statistics, even where maps would broadcast."""
+    widths = list(inputs)
+    for link in chain.links:
+        given = [widths[source] for source in link.sources]
+        if isinstance(link.op, Gather):
+            widths.append(sum(given) if link.op.order is None else len(link.op.order))
+        else:
+            widths.append(link.op.channels if isinstance(link.op, Conv) else max(given))
+    return [widths[chain.inputs + link] for link in chain.batch_normed]
+
+
 def slot_shape(chain: Chain, shapes: Sequence[Shape], slot: Slot) -> tuple[int, ...]:
     link = chain.links[slot.link]
     channels = shapes[chain.inputs + slot.link].channels

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import compiled
+from ..call import autocast_dtype, value_dtypes
 from .guard import has_global_hooks, has_hooks
 from .install import FORWARDS, FusedForward
 from .plan import Plan
@@ -125,10 +126,24 @@ def run_compiling(forward: FusedForward, args: tuple[Any, ...], kwargs: dict[str
     return type(forward.module).forward(forward.module, *args, **kwargs)
 
 
+@torch.compiler.assume_constant_result
+def _keeps_dtypes(text: str, overwrites: Any, kind: str, given: tuple[torch.dtype, ...]) -> bool:
+    """Whether each in-place result has its target's dtype. Dynamo itself guards autocast."""
+    try:
+        dtypes = value_dtypes(compiled.decode(text), given, autocast_dtype(kind))
+    except TypeError:
+        return False
+    return all(dtypes[new] == dtypes[old] for new, old in overwrites)
+
+
 def run_segment(segment: Segment, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
     # A chain's axes mean something else in a tensor of another rank.
     if any([x.dim() != 4 for x in inputs]):
         return None
     places = zip(segment.fetch.spaces, segment.fetch.names, strict=True)
-    tensors = [space[name] for space, name in places]
-    return compiled.run_chain(segment.text, [*inputs, *tensors], segment.norms)
+    operands = [*inputs, *[space[name] for space, name in places]]
+    if segment.overwrites:
+        overwrites, kind = compiled.concrete(segment.overwrites), inputs[0].device.type
+        if not _keeps_dtypes(segment.text, overwrites, kind, tuple([x.dtype for x in operands])):
+            return None
+    return compiled.run_chain(segment.text, operands, segment.norms)

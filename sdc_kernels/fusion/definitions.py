@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from ..chain import Gather, Norm, Role
@@ -82,6 +83,7 @@ DEFINITIONS: dict[str, Callable[..., Any]] = {
     qualified_name(Reorder.forward): _reorder,
     qualified_name(pad_to_multiple): lambda sandbox, *args: sandbox.record(pad_to_multiple, *args),
     "torch._assert": _assert,
+    qualified_name(torch._C._get_tracing_state): _constant(None),
     "torch._jit_internal.is_scripting": _constant(False),
     "torch.jit._trace.is_tracing": _constant(False),
     "torchvision.utils._log_api_usage_once": _constant(None),

@@ -63,8 +63,11 @@ class FrozenModel:
 
 
 def _same_weights(model: nn.Module, twin: nn.Module) -> bool:
-    pairs = zip(model.parameters(), twin.parameters(), strict=False)
-    return all(nn.parameter.is_lazy(a) or a.is_meta or torch.equal(a, b) for a, b in pairs)
+    return all(
+        nn.parameter.is_lazy(a) or a.is_meta or a.layout != torch.strided or torch.equal(a, b)
+        for tensors in (nn.Module.parameters, nn.Module.buffers)
+        for a, b in zip(tensors(model), tensors(twin), strict=False)
+    )
 
 
 def freeze(model: nn.Module, example_input: Any) -> FrozenModel:

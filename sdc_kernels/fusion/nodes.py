@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,8 @@ from torch import nn
 from ..chain import Activation, Norm, Op, Role
 
 _ASSIGNMENTS = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "setitem")
+_ALIASING = {"chunk", "contiguous", "detach", "flatten", "getattr", "getitem", "narrow", "permute"}
+_ALIASING |= {"reshape", "select", "split", "squeeze", "transpose", "unbind", "unsqueeze", "view"}
 
 
 class Untraceable(BaseException):
@@ -80,12 +83,27 @@ class Node:
         return function if isinstance(function, str) else getattr(function, "__name__", "")
 
     @property
-    def changed(self) -> Node | None:
-        """The tensor whose memory the call writes to, whether or not a chain could take it."""
+    def _target(self) -> Node | None:
+        """The argument that the call writes to, whether or not a chain could take it."""
+        # PyTorch's modules pass ``inplace`` by position.
+        names = self.function.__code__.co_varnames if type(self.function) is FunctionType else ()
+        named = dict(zip(names, self.args, strict=False)) | self.kwargs
         writes = self.in_place or self.name.endswith("_") or self.name in _ASSIGNMENTS
-        if not (writes or self.kwargs.get("inplace")):
-            return None
-        return next((node.base for node in self.reads), None)
+        written = self.reads if writes or named.get("inplace") else self.kwargs.get("out")
+        return next(nodes_in(written), None)
+
+    @property
+    def origin(self) -> Node:
+        """The earliest tensor that may share this one's memory."""
+        node = self
+        while earlier := node._target or (node.name in _ALIASING and next(iter(node.reads), None)):
+            node = earlier
+        return node
+
+    @property
+    def changed(self) -> Node | None:
+        """The origin of the memory that the call writes to."""
+        return target.origin if (target := self._target) else None
 
     @property
     def base(self) -> Node:

@@ -12,7 +12,7 @@ from ..chain import Conv
 from . import codegen
 from .guard import Guard
 from .nodes import Node, Untraceable, nodes_in
-from .regions import Region, cut, exposed_nodes
+from .regions import Region, cut, drop_strays, exposed_nodes
 from .segments import FrozenSegment, Segment
 from .trace import Signature, Tracer
 
@@ -46,6 +46,7 @@ class Plan:
         except Untraceable as refusal:
             self.obstacle = f"its forward is not traced, since {refusal}"
         else:
+            drop_strays(tracer.nodes)
             # A frozen model has no gradients, and our own layers promise one chain.
             uncut = frozen or isinstance(module, AlwaysFused)
             exposed = set() if uncut else exposed_nodes(tracer.nodes, result)
@@ -82,7 +83,7 @@ class Plan:
                 _accept_any_layout(region.outputs, nodes)
                 backwards += [(node, None) for node in reversed(region.afterwards)]
                 # A chain keeps its inputs for backward, even those that PyTorch would not.
-                copies = {x: Node("clone", (x,)) for x in region.inputs if x.base in changed}
+                copies = {x: Node("clone", (x,)) for x in region.inputs if x.origin in changed}
                 arguments = tuple(copies.get(x, x) for x in region.arguments)
                 backwards.append((Node(segment, arguments), region.outputs))
                 backwards += [(node, None) for node in copies.values()]

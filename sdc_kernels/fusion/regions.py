@@ -60,6 +60,24 @@ def exposed_nodes(nodes: Sequence[Node], result: Any) -> set[Node]:
     return exposed
 
 
+def drop_strays(nodes: Sequence[Node]) -> None:
+    """Keeps out of chains the calls that suit any rank, unless something shows they act on maps.
+
+    One activation of a vector would otherwise make the whole chain beside it run plain.
+    """
+    acting = [node for node in nodes if node.action is not None]
+    on_maps: set[Node] = set()
+    for node in acting:
+        any_rank = isinstance(node.action, Activation | Sum | Gather)
+        if not any_rank or node.channels or on_maps.intersection(node.sources):
+            on_maps.add(node)
+    for node in reversed(acting):
+        if node in on_maps:
+            on_maps.update(node.sources)
+        else:
+            node.action, node.obstacle = None, "its input is not known to be (N, C, H, W)"
+
+
 def cut(nodes: Sequence[Node], exposed: set[Node]) -> Iterator[list[Node] | Node]:
     """Yields each longest stretch that a chain can take, and the single nodes between them."""
     stretch = _Stretch()

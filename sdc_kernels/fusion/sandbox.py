@@ -17,6 +17,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
@@ -29,8 +30,11 @@ _PURE: set[Any] = {abs, all, any, bool, dict, divmod, enumerate, float, getattr,
 _PURE |= {len, list, map, max, min, next, range, reversed, round, set, slice, sorted, str, sum, zip}
 _PURE |= {tuple, OrderedDict, functools.reduce, itertools.chain, itertools.islice}
 _SETS_STATE = ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME")
+_REGISTRIES = ("_modules", "_parameters", "_buffers")
 _STEADY = ("_modules", "training")
 _ABSENT = object()
+_LEGACY_CLASSES = type(torch.FloatTensor), type(torch.autograd.Variable)
+"""Whether a tensor is an instance of such a class does not follow from its type."""
 
 
 class Override:
@@ -77,7 +81,7 @@ class StandIn:
         return sandbox.call_module(real, args, kwargs)
 
     def __getitem__(self, key: Any) -> Any:
-        if type(key) is slice and isinstance(_parts(self)[1], nn.Sequential | nn.ModuleList):
+        if type(key) is slice and type(_parts(self)[1]) in (nn.Sequential, nn.ModuleList):
             return _Layers(list(self)[key])
         return self.__getitem__(key)
 
@@ -196,7 +200,7 @@ class Sandbox:
             return self.bind(value.__func__, value.__self__)
         if kind in (type, types.BuiltinFunctionType) and value in _PURE:
             return value
-        if isinstance(value, nn.Module | type | types.ModuleType):
+        if isinstance(value, nn.Module | type | types.ModuleType) and kind not in _LEGACY_CLASSES:
             return self._stand_ins.setdefault(id(value), StandIn(self, value))
         if kind in (types.FunctionType, types.BuiltinFunctionType):
             name = qualified_name(value)
@@ -236,7 +240,8 @@ class Sandbox:
             return self.bind(member.fget, module)()
         if type(member) is not types.FunctionType:
             return self.setting(member, module)
-        definition = DEFINITIONS.get(qualified_name(member))
+        # ``functools.wraps`` lends a known name to other code.
+        definition = "__wrapped__" not in vars(member) and DEFINITIONS.get(qualified_name(member))
         function = functools.partial(definition, self) if definition else self._rebuild(member)
         if module is None:
             return function
@@ -264,6 +269,10 @@ class Sandbox:
             if name not in own:
                 raise Untraceable(f"it uses {real.__name__}.{name}")
             return self.setting(self.evidence.read(own, name), real)
+        if any(name in own[space] for space in _REGISTRIES) and (
+            name in own or class_attribute(type(real).__mro__, name) is not _ABSENT
+        ):
+            raise Untraceable(f"it has two attributes named {name}")
         if name in real._parameters or name in real._buffers or isinstance(own.get(name), Tensor):
             place = self.evidence.locate(real, name)
             if place is None and name in real._buffers:
@@ -283,7 +292,7 @@ class Sandbox:
             return self.bind(member, real)
         if type(real).__getattr__ is not nn.Module.__getattr__:
             raise Untraceable("it defines __getattr__")
-        for space in ("_modules", "_parameters", "_buffers"):
+        for space in _REGISTRIES:
             self.evidence.read_presence(own[space], name)
         self.setting(None, real)
         raise AttributeError(name)

@@ -1,0 +1,130 @@
+"""Less usual ways to write a forward, in which a trace could part from the plain model."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import assert_close
+from torch import nn
+from twins import assert_step_matches, chains_of, image, plain_convs, plain_twin, with_forward
+
+import sdc_kernels as sk
+
+pytestmark = pytest.mark.usefixtures("never_loses")
+
+
+def compiled(function):
+    torch._dynamo.reset()
+    return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.a(x).add_(x),
+        lambda self, x: self.a(x).mul_(x.mean((2, 3), keepdim=True)),
+    ],
+)
+def test_a_compiled_in_place_operation_keeps_its_dtype_under_autocast(forward):
+    model = with_forward(forward)
+    run = compiled(model)
+    assert plain_convs(run, image()) == plain_convs(run, image()) == 0
+    (y,) = assert_step_matches(model, image(), run=torch.autocast("cpu")(run), tolerance=0.05)
+    assert y.dtype == torch.bfloat16
+
+
+def test_compiled_norms_need_not_know_their_width():
+    model = with_forward(lambda self, x: self.b(self.a(self.bare(torch.cat([x, x.relu()], 1)))))
+    model.bare = nn.BatchNorm2d(9, affine=False, track_running_stats=False)
+    model.a[1].num_features = 7
+    assert_step_matches(model, image(2), run=compiled(model))
+
+
+BESIDE_A_CHAIN = {
+    "before": lambda self, x, t: F.silu(t).sum() * self.b(self.a(x)),
+    "just before": lambda self, x, t: (F.silu(t), self.b(self.a(x))),
+    "after": lambda self, x, t: self.b(self.a(x)) + F.silu(t)[:, :, None, None],
+    "computed": lambda self, x, t: ((2 * t).sigmoid().relu(), self.b(self.a(x))),
+    "joined": lambda self, x, t: (self.b(self.a(x)), torch.cat([t, t.relu()], 1)),
+}
+
+
+@pytest.mark.parametrize("name", BESIDE_A_CHAIN)
+def test_calls_on_vectors_leave_a_neighbouring_chain_fused(name):
+    model, inputs = with_forward(BESIDE_A_CHAIN[name]), (image(), torch.randn(3, 4))
+    assert_step_matches(model, *inputs)
+    assert chains_of(model, inputs) == [("a.0", "b.0")]
+
+
+def test_activations_of_unknown_maps_stay_in_their_chain():
+    model = with_forward(lambda self, x: self.a(F.max_pool2d(x.tanh().relu(), 2)).sigmoid())
+    plain = [part.where for part in sk.explain(model, image()).parts if not part.fused]
+    assert plain == ["tanh in Written"]
+
+
+CHANGES = {
+    "module": lambda self, skip: self.leaky(skip),
+    "out": lambda self, skip: torch.zeros(skip.shape, out=skip.detach()),
+    "row": lambda self, skip: skip[:, :, 0].zero_(),
+    "view": lambda self, skip: skip.flatten(2).transpose(1, 2).mul_(2),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_an_added_input_may_be_changed_afterwards(name):
+    change = CHANGES[name]
+
+    def forward(self, x):
+        skip = 2 * x
+        y = torch.cat([self.a(x), skip], 1)
+        change(self, skip)
+        return y, skip
+
+    model = with_forward(forward)
+    model.leaky = nn.LeakyReLU(0.1, inplace=True)
+    assert_step_matches(model, image())
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+class Negated(nn.BatchNorm2d):
+    @functools.wraps(nn.BatchNorm2d.forward)
+    def forward(self, x):
+        return -super().forward(x)
+
+
+LOOKALIKES = {
+    "slice of a subclass": lambda self, x: self.residual[:1](self.b(x)),
+    "wrapped forward": lambda self, x: self.negated(self.a(x)),
+    "typed tensor class": lambda self, x: (
+        self.a(x) if isinstance(x, (torch.FloatTensor, torch.DoubleTensor)) else self.b(x)
+    ),
+    "Variable": lambda self, x: self.a(x) if isinstance(x, torch.autograd.Variable) else self.b(x),
+    "tracing state": lambda self, x: (
+        self.a(x) if torch._C._get_tracing_state() is None else self.b(x)
+    ),
+    "child hidden by the class": lambda self, x: self.a(x) if self.hidden is None else self.b(x),
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_python_finds_what_it_does_untraced(name):
+    model = with_forward(LOOKALIKES[name])
+    model.residual, model.negated, model.hidden = Residual(*model.a), Negated(4), nn.Tanh()
+    type(model).hidden = None
+    assert_step_matches(model, image())
+    assert chains_of(sk.fuse(model), image())
+
+
+def test_a_frozen_model_follows_buffers_that_its_forward_changes():
+    def forward(self, x):
+        self.a[1].running_var.clamp_(min=2)
+        return self.a(x)
+
+    model, x = with_forward(forward).eval(), image()
+    model.register_buffer("graph", torch.eye(2).to_sparse())
+    assert_close(sk.freeze(model, x)(x), plain_twin(model)(x.double()))
