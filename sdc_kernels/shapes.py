@@ -90,6 +90,9 @@ def value_shapes(chain: Chain, inputs: Sequence[Sequence[int]]) -> tuple[Shape, 
     for size in inputs:
         if len(size) != 4 or any(extent < 1 for extent in size[1:]):
             raise ValueError(f"input must be (N, C, H, W) with C, H, W > 0, not {tuple(size)}")
+        if size[0] != inputs[0][0]:
+            sizes = f"{tuple(inputs[0])} and {tuple(size)}"
+            raise ValueError(f"inputs of shapes {sizes} differ in batch size")
     shapes = [Shape(*size) for size in inputs]
     for link in chain.links:
         shape = output_shape(link.op, [shapes[source] for source in link.sources])

@@ -128,3 +128,44 @@ def test_a_frozen_model_follows_buffers_that_its_forward_changes():
     model, x = with_forward(forward).eval(), image()
     model.register_buffer("graph", torch.eye(2).to_sparse())
     assert_close(sk.freeze(model, x)(x), plain_twin(model)(x.double()))
+
+
+class Both(nn.Module):
+    @torch.enable_grad()
+    def forward(self, x):
+        return x, -x
+
+
+QUESTIONS = {
+    "grad mode": lambda self, x: torch.is_grad_enabled() is True,
+    "flag in a local": lambda self, x: (dense := x.is_contiguous()) is not False and dense is True,
+    "device index": lambda self, x: x.device.index is None,
+    "result's attribute": lambda self, x: not hasattr(self.both(x), "size"),
+    "function's name": lambda self, x: getattr(self.function, "__name__", "") == "relu",
+}
+
+
+@pytest.mark.parametrize("name", QUESTIONS)
+def test_questions_that_a_trace_cannot_answer(name):
+    question = QUESTIONS[name]
+    model = with_forward(lambda self, x: self.a(x) if question(self, x) else self.b(x))
+    model.both, model.function = Both(), F.relu
+    assert_step_matches(model, image())
+    assert chains_of(model, image()) == [("a.0",)]
+
+
+def test_the_shape_of_an_array():
+    model = with_forward(lambda self, x: self.a(x) * x.detach().numpy().shape[1])
+    assert_step_matches(model, image())
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, compiled])
+@pytest.mark.parametrize("shape", [(2, 4, 6, 5), (3, 4, 2, 9)])
+def test_branches_on_inputs_of_different_sizes(shape, wrap):
+    model = with_forward(lambda self, x, y: (self.a(x), self.b(y)))
+    assert_step_matches(model, image(), torch.randn(shape), run=wrap(model))
+
+
+def test_an_index_list_gives_nchw():
+    model = with_forward(lambda self, x: self.a(x)[:, [1, 0, 3, 2]].tanh().view(3, -1))
+    assert_step_matches(model, image().contiguous(memory_format=torch.channels_last))

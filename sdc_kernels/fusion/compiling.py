@@ -137,8 +137,8 @@ def _keeps_dtypes(text: str, overwrites: Any, kind: str, given: tuple[torch.dtyp
 
 
 def run_segment(segment: Segment, inputs: Sequence[Tensor]) -> Sequence[Tensor] | None:
-    # A chain's axes mean something else in a tensor of another rank.
-    if any([x.dim() != 4 for x in inputs]):
+    # A chain's axes mean something else in a tensor of another rank, and it has one batch size.
+    if any([x.dim() != 4 or x.size(0) != inputs[0].size(0) for x in inputs]):
         return None
     places = zip(segment.fetch.spaces, segment.fetch.names, strict=True)
     operands = [*inputs, *[space[name] for space, name in places]]

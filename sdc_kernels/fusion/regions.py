@@ -210,7 +210,8 @@ class Region:
             merges = first.view is not None and first.channels is None and bool(node.channels)
             deciding = node.sources if isinstance(node.action, Gather) else [first]
             parts = [part for source in deciding if (part := found.get(source)) is not None]
-            copies = node.name == "contiguous" or merges or len(parts) < len(deciding)
+            picks = node.name == "getitem" and not node.view
+            copies = node.name == "contiguous" or merges or picks or len(parts) < len(deciding)
             found[node] = None if copies else frozenset().union(*parts)
         return [found[node] for node in self.outputs]
 

@@ -127,6 +127,17 @@ def _isinstance(value: Any, classes: Any) -> bool:
     return issubclass(type(place.space[place.name]) if place else Tensor, _real(classes))
 
 
+def _probe(function: Callable[..., Any], value: Any, *args: Any) -> Any:
+    """``hasattr`` and ``getattr``, unless what stands for the value has other attributes."""
+    kind = type(value)
+    if kind is functools.partial or (kind is Symbol and not value._node.is_tensor):
+        raise Untraceable("it looks for an attribute of a function or a result")
+    return function(value, *args)
+
+
+_PROBES = {f.__name__: functools.partial(_probe, f) for f in (getattr, hasattr)}
+
+
 def class_attribute(classes: tuple[type, ...], name: str) -> Any:
     for cls in classes:
         if name in cls.__dict__:
@@ -143,6 +154,8 @@ class _Globals(dict[str, Any]):
             return self.sandbox.setting(self.sandbox.evidence.read(self.real, name), None)
         if name == "super":
             return self.sandbox.super
+        if name in _PROBES:
+            return _PROBES[name]
         return _isinstance if name == "isinstance" else self.sandbox.admit(getattr(builtins, name))
 
 

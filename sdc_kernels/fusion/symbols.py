@@ -19,6 +19,8 @@ CONSTANTS |= {torch.dtype, torch.device, torch.memory_format}
 _PROPERTIES = {"T", "mT", "data", "device", "dtype"}
 _RESHAPING_IN_PLACE = {"as_strided_", "resize_", "resize_as_", "set_", "squeeze_", "unsqueeze_"}
 _RESHAPING_IN_PLACE |= {"swapaxes_", "swapdims_", "t_", "transpose_"}
+_FOREIGN = {"index", "numpy"}
+"""A device's index may be None, and an array's shape is not read as a tensor's is."""
 
 
 class Recorder(Protocol):
@@ -60,7 +62,7 @@ class Symbol(_Unknown):
     def __getattr__(self, name: str) -> Any:
         if name in _PROPERTIES:
             return self._recorder.record(getattr, self, name)
-        if not callable(getattr(Tensor, name, None)) or name in _RESHAPING_IN_PLACE:
+        if not callable(getattr(Tensor, name, None)) or name in _RESHAPING_IN_PLACE | _FOREIGN:
             raise Untraceable(f"it uses a tensor's {name}")
         return _Method(functools.partial(self._recorder.record, name, self))
 

@@ -53,10 +53,11 @@ def _holds_container(value: Any) -> bool:
 
 
 def _is_unknown_result(node: Node) -> bool:
-    """Whether this came from a module that was not traced, and so might be None."""
+    """Whether this might be None, True or False, which ``is`` would tell from its symbol."""
     if node.function is operator.getitem and not node.is_tensor:
         return isinstance(node.args[0], Node) and _is_unknown_result(node.args[0])
-    return isinstance(node.function, nn.Module)
+    is_flag = node.name.startswith("is_") or node.name in ("allclose", "equal", "item")
+    return is_flag or isinstance(node.function, nn.Module)
 
 
 @dataclass
@@ -144,7 +145,7 @@ class Tracer(Sandbox):
             if self.tests_none:
                 seen = [*nodes_in(unwrap((args, kwargs))), *self.nodes[first:]]
                 if any(map(_is_unknown_result, seen)):
-                    raise Untraceable("it may ask whether a child's result is None")
+                    raise Untraceable("it may ask whether a result is None, True or False")
             return result
         except Exception as error:
             raise Untraceable(f"tracing it raised {type(error).__name__}: {error}") from error
