@@ -95,10 +95,10 @@ void finish_statistics(const Shared& shared, int index, Range channels) {
   const double count = samples(shared, node);
   for (int c = channels.begin; c < channels.end; ++c) {
     // Moves every strip's sums to the first strip's pivot.
-    const double pivot = shared.moments[c].pivot;
+    const double pivot = shared.moments_of(index, 0)[c].pivot;
     double sum = 0, squares = 0;
     for (int strip = 0; strip < plan.graph.teams * plan.nodes[index].strips; ++strip) {
-      const Moments& part = shared.moments[int64_t{strip} * plan.widest + c];
+      const Moments& part = shared.moments_of(index, strip)[c];
       const double step = part.pivot - pivot;
       sum += part.sum + part.count * step;
       squares += part.squares + step * (2 * part.sum + part.count * step);

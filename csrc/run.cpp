@@ -254,7 +254,7 @@ struct Layout {
     ones = take(plan.widest * sizeof(float));
     arenas = take(graph.teams * arena_size);
     coefficients = take(5 * sizeof(float) * plan.channels);
-    moments = take(plan.statistics ? count * plan.widest * sizeof(Moments) : 0);
+    moments = take(plan.statistics ? 2 * count * plan.widest * sizeof(Moments) : 0);
     sums = take(backward ? count * plan.channels * sizeof(GradientSums) : 0);
     weight_grads = take(backward ? (count - 1) * plan.trained_weights * sizeof(float) : 0);
   }

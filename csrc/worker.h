@@ -38,11 +38,17 @@ struct Shared {
   std::vector<Affine> own_affines, affines;  // By node: its own, and what is left for its readers.
   float* coefficients;                       // What the affines point to: [5][channel].
   float *zeros, *ones;                       // For channels without a coefficient.
-  Moments* moments;                          // [team][strip][channel of the current node]
+  Moments* moments;                          // See `moments_of`.
   GradientSums* sums;                        // [thread][channel]
   float* weight_grads;                       // [copy - 1][weight]; copy 0 is the gradient itself.
 
   float* tensor(int index) const { return index < 0 ? nullptr : arguments.tensors[index]; }
+  // By channel, for one strip of one team. Nodes take turns with these, except that a projection
+  // has its own: its first groups are done while later slices still have statistics to take.
+  Moments* moments_of(int node, int strip) const {
+    const bool projection = plan.graph.stages[plan.nodes[node].stage].is_projection(node);
+    return moments + (2 * int64_t{strip} + projection) * plan.widest;
+  }
   float* weight_grad(int node, int copy) const {
     if (copy == 0) return arguments.tensor_grads[plan.graph.nodes[node].weight];
     return weight_grads + (copy - 1) * plan.trained_weights + plan.nodes[node].weight_offset;
@@ -92,7 +98,7 @@ struct alignas(64) Worker {
     return slice * (channels / plan.graph.stages[plan.nodes[index].stage].width());
   }
   Moments* moments(int index, int strip) const {
-    return shared.moments + (int64_t{team} * plan.nodes[index].strips + strip) * plan.widest;
+    return shared.moments_of(index, team * plan.nodes[index].strips + strip);
   }
   float* weight_grad(int index) const {
     if (!plan.graph.trains(node(index).weight)) return nullptr;

@@ -190,3 +190,12 @@ def test_both_sides_know_the_same_ops_and_activations(field, known):
     setattr(plan.graph.nodes[1], field, len(known))
     with pytest.raises(ValueError, match=f"unknown {field}"):
         plan.module.Plan(plan.graph)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_lazily_negated_operands_keep_their_sign(cpu_backend, dtype):
+    chain = chains.single(chains.depthwise(8))
+    x, weight = (t.to(dtype) for t in random_operands(chain, [(2, 8, 4, 4)]))
+    (expected,) = run_chain(chain, [-x, weight])
+    assert torch.equal(run_chain(chain, [x._neg_view(), weight])[0], expected)
+    assert torch.equal(run_chain(chain, [x, weight._neg_view()])[0], expected)

@@ -60,7 +60,7 @@ def random_link(rng, shapes, norms):
         op = Pool(rng.choice(["avg", "max"]), kernel, stride, kernel // 2)
     elif kind == "other":
         op = rng.choice([Mean(), Sum(), Upsample(2)])
-    elif gates := [v for v in others if shapes[v][1:] == (channels, 1, 1) and shape[2:] != (1, 1)]:
+    elif gates := [v for v in others if shapes[v][1:] == (channels, 1, 1)]:
         op, sources = Gate(), (source, rng.choice(gates))
     elif same := [v for v in alike if shapes[v].channels == channels and rng.random() < 0.7]:
         op, sources = Sum(), (source, rng.choice(same))
@@ -106,6 +106,39 @@ def random_chain(rng):
     return Chain(len(sizes), tuple(links), tuple(outputs)), sizes
 
 
+def random_stages(rng):
+    """Blocks that can be sliced, which ``random_chain`` seldom happens upon."""
+    size = rng.choice([1, 3, 17, 33]), 6 * rng.randint(1, 3), rng.randint(5, 12), rng.randint(5, 12)
+    norms = rng.choice([[chains.BATCH], [chains.FIXED], [None, chains.FIXED, chains.BATCH]])
+    links, widths = [], [size[1]]
+
+    def add(op, width, *sources):
+        after = () if isinstance(op, Gather) else (rng.choice(norms), rng.choice(ACTIVATIONS))
+        links.append(Link(op, sources or (len(links),), *after))
+        widths.append(width)
+        return len(links)
+
+    def dense(kernel):
+        width, bias = 6 * rng.randint(1, 8), rng.random() < 0.2
+        return add(Conv(width, kernel, 1, kernel // 2, rng.choice([1, 2, 3, 6]), bias), width)
+
+    for _ in range(rng.randint(1, 2)):
+        entry = len(links)
+        taps = [dense(rng.choice([1, 1, 1, 3]))] if rng.random() < 0.7 else []
+        strides = [rng.choice([1, 1, 2]), 1][: rng.randint(1, 2)]
+        for stride in strides:
+            op = chains.depthwise(widths[-1], rng.choice([3, 3, 5]), stride, rng.choice([1, 1, 2]))
+            taps = [*taps * (stride == 1 and rng.random() < 0.7), add(op, op.channels)]
+        total = sum(widths[tap] for tap in taps)
+        order = rng.choice([None, chains.shuffle(total, 3), tuple(rng.sample(range(total), total))])
+        add(Gather(order), total, *taps)
+        last = dense(1)
+        if strides[0] == 1 and widths[last] == widths[entry]:
+            add(Sum(), widths[last], entry, last)
+    outputs = {len(links), rng.choice([len(links), rng.randint(1, len(links))])}
+    return Chain(1, tuple(links), tuple(outputs)), [size]
+
+
 def is_well_conditioned(backend, chain, sizes, **options):
     """Whether eager fp32 itself passes, with room to spare. A random chain need not."""
     try:
@@ -117,12 +150,13 @@ def is_well_conditioned(backend, chain, sizes, **options):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_chains_under_random_schedules(cpu_backend, seed, threads, monkeypatch):
+@pytest.mark.parametrize("draw", [random_chain, random_stages])
+def test_random_chains_under_random_schedules(cpu_backend, draw, seed, threads, monkeypatch):
     checked = 0
     for case in range(40 * seed, 40 * seed + 40):
         rng = random.Random(case)
         torch.manual_seed(case)
-        chain, sizes = random_chain(rng)
+        chain, sizes = draw(rng)
         shuffle_schedules(rng, monkeypatch)
         threads(rng.choice([1, 2, 2, 3, 4]))
         operands = random_operands(chain, sizes, rng.choice(LAYOUTS))
@@ -266,3 +300,28 @@ def test_a_strided_block_needs_no_retiling():
     graph = executor.plan_for(describe_call(chain, random_operands(chain, [(1, 6, 97, 97)]))).graph
     assert graph.tiles != (1, 1)
     assert Kind.RETILE not in [node.op for node in graph.nodes]
+
+
+def test_a_gate_on_1x1_maps_ahead_of_a_stride(cpu_backend):
+    links = (
+        Link(chains.depthwise(3), (0,)),
+        Link(Mean(), (1,)),
+        Link(Conv(3), (2,), None, Activation.SIGMOID),
+        Link(Gate(), (2, 3)),
+        Link(chains.depthwise(3, stride=2), (4,)),
+    )
+    assert_chain_matches(cpu_backend, Chain(1, links, (5,)), [(1, 3, 16, 16)])
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_wide_projection_keeps_its_statistics_through_later_slices(
+    cpu_backend, count, threads, monkeypatch
+):
+    threads(count)
+    monkeypatch.setattr(slicing, "LARGEST_SLICE_BYTES", 0)
+    monkeypatch.setattr(slicing, "LARGEST_SLICE_SHARE", 0)
+    links = (
+        Link(chains.depthwise(18), (0,), chains.BATCH, chains.SILU),
+        Link(Conv(60, groups=3), (1,), chains.BATCH),
+    )
+    assert_chain_matches(cpu_backend, Chain(1, links, (2,)), [(5, 18, 8, 8)])

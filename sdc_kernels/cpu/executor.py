@@ -89,7 +89,8 @@ def _image_capsule(plan: Plan, call: Call, x: Tensor | None) -> Any:
     else:
         readable = 1 in x.stride()[1::2]
     if not readable or x.dtype == torch.float16 or x.is_neg():
-        x = pool.empty(x.shape, _native_dtype(x.dtype), call.channels_last).copy_(x.detach())
+        copy = pool.empty(x.shape, _native_dtype(x.dtype), call.channels_last)
+        x = copy.copy_(x.detach().resolve_neg())
     return to_dlpack(x)
 
 
@@ -97,9 +98,10 @@ def _tensor_capsules(plan: Plan, call: Call, tensors: Sequence[Tensor]) -> Any:
     if plan.frozen_tensors is not None:
         return plan.frozen_tensors
     _check_storage(tensors)
+    resolved = map(Tensor.resolve_neg, tensors)
     if call.tensor_dtypes != {torch.float32}:
-        tensors = [tensor.detach().float() for tensor in tensors]
-    capsules = plan.module.Tensors(map(to_dlpack, map(Tensor.contiguous, tensors)))
+        resolved = map(Tensor.float, map(Tensor.detach, resolved))
+    capsules = plan.module.Tensors(map(to_dlpack, map(Tensor.contiguous, resolved)))
     plan.frozen_tensors = capsules if call.frozen else None
     return capsules
 

@@ -21,6 +21,9 @@ def _extends(graph: Graph, stage: Stage, node: Node) -> bool:
     first = graph.nodes[stage.begin]
     if stage.projects or Kind.MAX in (first.op, node.op) or not node.is_depthwise:
         return False
+    # A stride could enlarge the tiles of 1x1 maps, but those of a gate must stay as they are.
+    if first.op == Kind.GATE and first.grid[:2] == (1, 1):
+        return False
     if first.op in (Kind.SUM, Kind.MEAN) or (
         first.op == Kind.DENSE and first.slides and first.macs > CHEAP_MACS
     ):

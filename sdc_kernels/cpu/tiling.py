@@ -129,29 +129,25 @@ def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) ->
     graph.tiles, graph.pass_images = costs.cheapest(choices, lambda choice: cycles(*choice))
 
 
+def _entry_grid(graph: Graph, stage: Stage) -> Grid:
+    """The grid that a stage wants its sources on. It changes the size of its maps once at most."""
+    source = graph.nodes[graph.nodes[stage.begin].sources[0].value].grid
+    for node in graph.nodes[stage.begin : stage.end]:
+        if node.stride > 1 and node.op != Kind.UPSAMPLE:
+            return _enlarged(_natural(node.grid, graph.tiles), source, node.stride, graph.tiles)
+    return _natural(source, graph.tiles)
+
+
+def _input_grid(graph: Graph, size: Grid) -> Grid:
+    """An input can arrive on any grid, so it takes the first that is wanted for its size."""
+    wanted = (_entry_grid(graph, stage) for stage in graph.stages)
+    return next((grid for grid in wanted if grid[:2] == size[:2]), _natural(size, graph.tiles))
+
+
 def apply_tiles(graph: Graph) -> None:
     """Gives each node its grid, and adds a retiling wherever a stage needs another than it gets."""
     tiles, old = graph.tiles, graph.nodes
-
-    def entry_grid(stage: Stage) -> Grid:
-        """A stage changes the size of its maps once at most."""
-        source = old[old[stage.begin].sources[0].value].grid
-        for node in old[stage.begin : stage.end]:
-            if node.stride > 1 and node.op != Kind.UPSAMPLE:
-                return _enlarged(_natural(node.grid, tiles), source, node.stride, tiles)
-        return _natural(source, tiles)
-
-    # An input can arrive on any grid, so it takes the one that the first stage wants.
-    first_grid = entry_grid(graph.stages[0]) if graph.stages else None
-    nodes = [
-        dataclasses.replace(
-            node,
-            grid=first_grid
-            if first_grid and first_grid[:2] == node.grid[:2]
-            else _natural(node.grid, tiles),
-        )
-        for node in old[: graph.inputs]
-    ]
+    nodes = [dataclasses.replace(x, grid=_input_grid(graph, x.grid)) for x in old[: graph.inputs]]
     moved = {value: value for value in range(graph.inputs)}
     stages, retiled = [], {}
 
@@ -173,8 +169,8 @@ def apply_tiles(graph: Graph) -> None:
 
     for stage in graph.stages:
         members = old[stage.begin : stage.end]
-        first = members[0]
-        sources = [on_grid(run, entry_grid(stage)) for run in first.sources]
+        first, entry = members[0], _entry_grid(graph, stage)
+        sources = [on_grid(run, entry) for run in first.sources]
         stages.append(dataclasses.replace(stage, begin=len(nodes), end=len(nodes) + len(members)))
         for value, node in enumerate(members, stage.begin):
             if node is not first:
