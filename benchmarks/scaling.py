@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
+import statistics
 import timeit
 
 import sdc_models
@@ -54,7 +55,8 @@ def changing_shapes() -> None:
 def denormals() -> None:
     images = torch.randn(32, 24, 16, 16)
     for name, block in ("fused", sk.SdcBlock(24, 24)), ("eager", sk.unfuse(sk.SdcBlock(24, 24))):
-        slowdown = seconds(block, images * 1e-40) / seconds(block, images)
+        ratios = [seconds(block, images * 1e-40) / seconds(block, images) for _ in range(15)]
+        slowdown = statistics.median(ratios)
         print(f"{name} on denormals: {slowdown:.2f}x the time")
 
 

@@ -7,7 +7,7 @@ from .cpu.pool import release_workspace
 from .fusion import explain, freeze, fuse, unfuse
 from .layers import DepthwiseConv2d, ReorderGroupConv1x1, SuccessiveDepthwiseConv2d
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 __all__ = [
     "DPDBlock",
     "DepthwiseConv2d",

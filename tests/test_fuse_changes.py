@@ -235,6 +235,13 @@ class AddsSkip(nn.Module):
         return x if self.skip is None else x + self.skip
 
 
+class Scales(nn.Module):
+    factor = 1.0
+
+    def forward(self, x):
+        return x * self.factor
+
+
 def reads_an_alias(self, x):
     taps = self.taps
     return self.b(self.a(x)) + taps.get("a", 0)
@@ -250,6 +257,7 @@ SET_MEANWHILE = [
     lambda self, x: self.b(self.a(x)) + (0 if self.tap is None else self.tap),
     lambda self, x: self.b(self.a(x)) + getattr(self, "late", 0),
     lambda self, x: self.adds(self.b(self.a(x))),
+    lambda self, x: self.scales(self.b(self.a(x))),
     reads_an_alias,
 ]
 
@@ -260,9 +268,11 @@ def test_what_a_child_or_a_hook_sets_during_the_forward_is_seen(forward):
         torch.manual_seed(0)
         model = prepare(with_forward(forward))
         model.keeper, model.adds, model.tap, model.taps = Keeper(), AddsSkip(), None, {}
+        model.scales = Scales()
 
         def keep(module, args, y):
             model.tap = model.late = model.adds.skip = model.taps["a"] = y
+            model.scales.factor += 1
 
         model.a[0].register_forward_hook(keep)
         return torch.stack([model(image()) for _ in range(3)])

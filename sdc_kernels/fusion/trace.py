@@ -52,6 +52,11 @@ def _holds_container(value: Any) -> bool:
     return any(map(_holds_container, value)) if kind is tuple else issubclass(kind, list | dict)
 
 
+def _is_stock_layer(module: nn.Module) -> bool:
+    """Its settings are taken to hold for a whole forward, or no conv after a hook could fuse."""
+    return type(module).forward.__module__.startswith("torch.nn.")
+
+
 def _is_unknown_result(node: Node) -> bool:
     """Whether this might be None, True or False, which ``is`` would tell from its symbol."""
     if node.function is operator.getitem and not node.is_tensor:
@@ -108,7 +113,8 @@ class Tracer(Sandbox):
         shared = _holds_container(value)
         if shared or type(value) in CONSTANTS:
             self.frame.holds_shared |= shared or type(holder) is CellType
-            private = holder is self.frame.owner and value is not None and not shared
+            own = holder is self.frame.owner and value is not None and not shared
+            private = own and _is_stock_layer(holder)
             if self.last_untraced >= (self.frame.first if private else 0):
                 raise Untraceable(_MAY_CHANGE)
         return self.admit(value)
