@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -58,8 +59,12 @@ def plan_for(call: Call, key: tuple[str, int] | None = None) -> Any:
 
 
 def describe() -> str:
-    threads = torch.get_num_threads()
-    return f"cpu ({isa.current()}, {threads} thread{'s' * (threads > 1)})"
+    return _description(isa.current(), torch.get_num_threads())
+
+
+@functools.cache
+def _description(name: str, threads: int) -> str:
+    return f"cpu ({name}, {threads} thread{'s' * (threads > 1)})"
 
 
 def cannot_serve(call: Call) -> str | None:
@@ -98,10 +103,9 @@ def _tensor_capsules(plan: Plan, call: Call, tensors: Sequence[Tensor]) -> Any:
     if plan.frozen_tensors is not None:
         return plan.frozen_tensors
     _check_storage(tensors)
-    resolved = map(Tensor.resolve_neg, tensors)
-    if call.tensor_dtypes != {torch.float32}:
-        resolved = map(Tensor.float, map(Tensor.detach, resolved))
-    capsules = plan.module.Tensors(map(to_dlpack, map(Tensor.contiguous, resolved)))
+    if call.tensor_dtypes != {torch.float32} or any(map(Tensor.is_neg, tensors)):
+        tensors = [tensor.detach().resolve_neg().float() for tensor in tensors]
+    capsules = plan.module.Tensors(map(to_dlpack, map(Tensor.contiguous, tensors)))
     plan.frozen_tensors = capsules if call.frozen else None
     return capsules
 
