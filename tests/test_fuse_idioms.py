@@ -1,6 +1,7 @@
 """Less usual ways to write a forward, in which a trace could part from the plain model."""
 
 import functools
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -97,6 +98,13 @@ class Negated(nn.BatchNorm2d):
         return -super().forward(x)
 
 
+def edits_data(self, x):
+    y = self.a(x)
+    z = self.b(y)
+    y.data.mul_(2)
+    return z
+
+
 LOOKALIKES = {
     "slice of a subclass": lambda self, x: self.residual[:1](self.b(x)),
     "wrapped forward": lambda self, x: self.negated(self.a(x)),
@@ -107,6 +115,16 @@ LOOKALIKES = {
     "tracing state": lambda self, x: (
         self.a(x) if torch._C._get_tracing_state() is None else self.b(x)
     ),
+    "class of a slice": lambda self, x: (
+        self.a(x) if isinstance(self.b[:1], nn.Sequential) else self.b(x)
+    ),
+    "class of a dict": lambda self, x: (
+        self.a(x) if isinstance(self.table, OrderedDict) else self.b(x)
+    ),
+    "statistics as a bias": lambda self, x: F.conv2d(
+        self.a(x), self.b[0].weight, self.a[1].running_mean, groups=4
+    ),
+    "data edited after use": edits_data,
     "child hidden by the class": lambda self, x: self.a(x) if self.hidden is None else self.b(x),
 }
 
@@ -115,7 +133,7 @@ LOOKALIKES = {
 def test_python_finds_what_it_does_untraced(name):
     model = with_forward(LOOKALIKES[name])
     model.residual, model.negated, model.hidden = Residual(*model.a), Negated(4), nn.Tanh()
-    type(model).hidden = None
+    type(model).hidden, model.table = None, OrderedDict(a=1)
     assert_step_matches(model, image())
     assert chains_of(sk.fuse(model), image())
 
@@ -169,3 +187,13 @@ def test_branches_on_inputs_of_different_sizes(shape, wrap):
 def test_an_index_list_gives_nchw():
     model = with_forward(lambda self, x: self.a(x)[:, [1, 0, 3, 2]].tanh().view(3, -1))
     assert_step_matches(model, image().contiguous(memory_format=torch.channels_last))
+
+
+def test_a_number_may_become_an_equal_tensor():
+    model = with_forward(lambda self, x: self.a(x) * self.factor)
+    model.factor = 2.0
+    model(image())
+    model.factor = torch.tensor(2.0, requires_grad=True)
+    y = model(image())
+    y.square().sum().backward()
+    assert_close(model.factor.grad, y.square().sum())

@@ -114,6 +114,8 @@ class Guard:
         self.reads = [fact.read for fact in self.facts]
         self.keys = [fact.key for fact in self.facts]
         self.values = [fact.value for fact in self.facts]
+        self.kinds = list(map(type, map(operator.call, self.reads, self.keys)))
+        """A number and a tensor can be equal."""
         self.hooks = Fetch(Place(vars(m), name) for m in evidence.unhooked for name in _HOOKS)
         self.homes = Fetch(evidence.homes.values())
         self.spaces = self.homes()
@@ -123,8 +125,10 @@ class Guard:
 
     def holds(self) -> bool:
         try:
+            values = list(map(operator.call, self.reads, self.keys))
             return (
-                list(map(operator.call, self.reads, self.keys)) == self.values
+                list(map(type, values)) == self.kinds
+                and values == self.values
                 and not any(self.hooks())
                 and all(map(operator.is_, self.homes(), self.spaces))
                 and list(map(type, self.tensors())) == self.types

@@ -42,6 +42,8 @@ def _weights(evidence: Evidence, weight: Any, bias: Any) -> tuple[tuple[int, ...
     given = {"weight": weight} | ({} if bias is None else {"bias": bias})
     stored = all(isinstance(node, Node) and node.place for node in given.values())
     need(stored, "its weight or bias is computed")
+    # A chain updates running statistics only once it has run.
+    need(bias is None or not bias.place.name.startswith("running_"), "its bias is a statistic")
     return evidence.weight_shape(weight.place), {role: n.place for role, n in given.items()}
 
 

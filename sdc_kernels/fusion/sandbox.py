@@ -119,6 +119,8 @@ class _Layers(tuple[Any, ...]):
 
 
 def _isinstance(value: Any, classes: Any) -> bool:
+    if type(value) is _Layers or (type(value) is immutable_dict and _real(classes) is not dict):
+        raise Untraceable("it asks for the type of a container")
     if type(value) is not Symbol:
         return isinstance(_real(value), _real(classes))
     if not value._node.is_tensor:

@@ -60,7 +60,8 @@ class Symbol(_Unknown):
         self._recorder, self._node = recorder, node
 
     def __getattr__(self, name: str) -> Any:
-        if name in _PROPERTIES:
+        # A change through ``data`` would reach what PyTorch saves for backward, but not a chain.
+        if name in _PROPERTIES and (name != "data" or self._node.place):
             return self._recorder.record(getattr, self, name)
         if not callable(getattr(Tensor, name, None)) or name in _RESHAPING_IN_PLACE | _FOREIGN:
             raise Untraceable(f"it uses a tensor's {name}")
