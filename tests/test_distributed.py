@@ -81,8 +81,11 @@ def run_rank(rank, rendezvous):
         check_ddp(sk.fuse(small_network()), x)
         check_fsdp(sk.fuse(small_network()), x)
         check_synchronised_norms(sk.fuse(small_network()), x, whole)
+    dist.barrier()
     dist.destroy_process_group()
     (rendezvous.parent / f"passed{rank}").touch()
+    # Gloo's threads can outlive the group, so do not race them in the interpreter's shutdown.
+    os._exit(0)
 
 
 def test_two_ranks(tmp_path):
