@@ -248,7 +248,7 @@ def info() -> None:
     import torch
 
     import sdc_kernels
-    from sdc_kernels import backends
+    from sdc_kernels.runtime import backends
     from sdc_kernels.cpu import isa
 
     cpu = backends.load("cpu")

@@ -1,7 +1,7 @@
 """Fused depthwise convolution kernels for PyTorch."""
 
 from . import functional
-from .backends import use_backend
+from .runtime.backends import use_backend
 from .blocks import DPDBlock, PSDBlock, SdcBlock
 from .cpu.pool import release_workspace
 from .fusion import explain, freeze, fuse, unfuse

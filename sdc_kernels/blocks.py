@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .fusion import fuse
 from .fusion.plan import AlwaysFused
 from .reorder import COLOURS, Reorder, colour_triples, shuffle_order
-from .shapes import check_groups
+from .chain.shapes import check_groups
 
 _POOLS = {"avg": nn.AvgPool2d, "max": nn.MaxPool2d}
 

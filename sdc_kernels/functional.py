@@ -10,9 +10,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from .chain import Activation, Chain, Conv, Gather, Link, Norm
-from .function import run_chain
-from .shapes import check_groups, check_order
+from .chain.ops import Activation, Chain, Conv, Gather, Link, Norm
+from .runtime.autograd import run_chain
+from .chain.shapes import check_groups, check_order
 
 __all__ = ["depthwise_conv2d", "reorder_group_conv1x1", "successive_depthwise_conv2d"]
 
@@ -144,7 +144,7 @@ def _run(
 ) -> Sequence[Tensor]:
     updated = [norm for norm in norms if norm is not None and _takes_batch_statistics(norm)]
     if torch.compiler.is_dynamo_compiling():
-        from . import compiled
+        from .runtime import custom_ops as compiled
 
         text = compiled.text_of(build.__wrapped__, description)  # type: ignore[attr-defined]
         return compiled.run_chain(text, operands, updated)

@@ -11,7 +11,7 @@ from .functional import activation_named, as_order, checked_permutation, one_int
 from .fusion import fuse
 from .fusion.plan import AlwaysFused
 from .reorder import Reorder, shuffle_order
-from .shapes import check_groups
+from .chain.shapes import check_groups
 
 _ACTIVATIONS = {name.upper(): getattr(nn, name) for name in nn.modules.activation.__all__}
 

@@ -10,8 +10,8 @@ import torch
 import torch.fx
 from torch import Tensor, nn
 
-from .call import is_channels_last
-from .shapes import check_groups, check_order
+from .chain.call import is_channels_last
+from .chain.shapes import check_groups, check_order
 
 COLOURS = 3
 

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from math import ceil
 
-from ..call import Call
-from ..chain import Activation
+from ..chain.call import Call
+from ..chain.ops import Activation
 from .graph import Graph, Kind, Node, NormKind, Run
 
 CHUNK_BYTES = 128 << 10

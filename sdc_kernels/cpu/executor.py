@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from ..call import Call, is_channels_last
+from ..chain.call import Call, is_channels_last
 from . import isa, pool
 from .payoff import expected_loss
 from .schedule import schedule

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..call import Call
-from ..chain import Chain, Conv, Gate, Gather, Link, Mean, Pool, Sum, Upsample
-from ..shapes import Shape, channel_origins, padding_of
+from ..chain.call import Call
+from ..chain.ops import Chain, Conv, Gate, Gather, Link, Mean, Pool, Sum, Upsample
+from ..chain.shapes import Shape, channel_origins, padding_of
 
 
 class Kind(enum.IntEnum):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..call import Call
+from ..chain.call import Call
 from .direct import FEWEST_ROWS
 from .graph import Graph, Kind, Node, NormKind
 

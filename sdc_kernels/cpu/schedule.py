@@ -6,7 +6,7 @@ from __future__ import annotations
 import collections
 from math import ceil
 
-from ..call import Call
+from ..chain.call import Call
 from .direct import direct_rows
 from .graph import Graph, Kind, Node, Run, Stage, lower
 from .slicing import CHEAP_MACS, choose_slices

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import compiled
-from ..call import autocast_dtype, value_dtypes
+from ..runtime import custom_ops as compiled
+from ..chain.call import autocast_dtype, value_dtypes
 from .guard import has_global_hooks, has_hooks
 from .install import FORWARDS, FusedForward
 from .plan import Plan

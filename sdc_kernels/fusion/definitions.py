@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from ..chain import Gather, Norm, Role
+from ..chain.ops import Gather, Norm, Role
 from ..padding import pad_to_multiple
 from ..reorder import Reorder
 from .nodes import Node, Place

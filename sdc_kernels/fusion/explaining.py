@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..chain import Conv
+from ..chain.ops import Conv
 from .freezing import FrozenModel, cloned_arguments, private_copy
 from .guard import has_global_hooks
 from .install import fused_forward_of, holds_work

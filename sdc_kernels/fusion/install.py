@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from ..function import needs_standard_ops
+from ..runtime.autograd import needs_standard_ops
 from .guard import has_global_hooks
 from .plan import AlwaysFused, Plan
 from .sandbox import Override

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from ..chain import Activation, Norm, Op, Role
+from ..chain.ops import Activation, Norm, Op, Role
 
 _ASSIGNMENTS = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "setitem")
 _ALIASING = {"chunk", "contiguous", "detach", "flatten", "getattr", "getitem", "narrow", "permute"}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..chain import Conv
+from ..chain.ops import Conv
 from . import codegen
 from .guard import Guard
 from .nodes import Node, Untraceable, nodes_in

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..chain import Activation, Chain, Gather, Link, Norm, Role, Sum
+from ..chain.ops import Activation, Chain, Gather, Link, Norm, Role, Sum
 from .nodes import Node, Place, nodes_in
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 
-from ..chain import Activation, Conv, Gate, Gather, Mean, Norm, Op, Pool, Sum, Upsample
+from ..chain.ops import Activation, Conv, Gate, Gather, Mean, Norm, Op, Pool, Sum, Upsample
 from . import views
 from .guard import Evidence
 from .nodes import Node

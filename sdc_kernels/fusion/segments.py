@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends import choose, forced_backend
-from ..call import Call, describe_call, is_channels_last
-from ..frozen import FrozenChain
-from ..function import run_call
+from ..runtime.backends import choose, forced_backend
+from ..chain.call import Call, describe_call, is_channels_last
+from ..runtime.folding import FrozenChain
+from ..runtime.autograd import run_call
 from . import codegen
 from .guard import ORDINARY, Fetch
 from .regions import Region

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..chain import Conv, Gate, Op
+from ..chain.ops import Conv, Gate, Op
 from . import tiling
 from .channelwise import gate_backward
 from .depthwise import depthwise_backward

@@ -10,9 +10,9 @@ import torch
 import triton
 from torch import Tensor
 
-from ..call import Call, is_channels_last
-from ..chain import Conv
-from ..shapes import Shape, slot_shape
+from ..chain.call import Call, is_channels_last
+from ..chain.ops import Conv
+from ..chain.shapes import Shape, slot_shape
 from .backward import Backward, plan_backward
 from .forward import plan_forward
 from .launch import ALIGNMENT, INTERPRETED

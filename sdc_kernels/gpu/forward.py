@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..chain import Gather
+from ..chain.ops import Gather
 from . import tiling
 from .planner import Planner, Setting, memory_format
 from .program import Fresh, Program

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from ..chain import Conv, Op, Pool, Role, Slot, Upsample
-from ..shapes import slot_shape
+from ..chain.ops import Conv, Op, Pool, Role, Slot, Upsample
+from ..chain.shapes import slot_shape
 from . import tiling
 from .channelwise import channelwise_backward
 from .launch import Buffer, Draft

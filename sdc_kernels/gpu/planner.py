@@ -11,9 +11,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..call import Call
-from ..chain import Conv, Gate, Gather, Link, Mean, Op, Pool, Role, Slot, Upsample
-from ..shapes import Shape, channel_origins, padding_of
+from ..chain.call import Call
+from ..chain.ops import Conv, Gate, Gather, Link, Mean, Op, Pool, Role, Slot, Upsample
+from ..chain.shapes import Shape, channel_origins, padding_of
 from . import channels, tiling
 from .channels import Strand
 from .channelwise import channelwise_forward, mean_forward

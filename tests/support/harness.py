@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from sdc_kernels import reference
-from sdc_kernels.function import run_chain
-from sdc_kernels.shapes import slot_shape, value_shapes
+from sdc_kernels.chain import reference
+from sdc_kernels.runtime.autograd import run_chain
+from sdc_kernels.chain.shapes import slot_shape, value_shapes
 
 TOLERANCE = 1e-5
 LAYOUTS = [torch.contiguous_format, torch.channels_last]

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from . import reference
+from ..chain import reference
 from .backends import BY_DEVICE, Executor, choose, forced_backend, load
-from .call import Call, autocast_dtype, checked_call, describe_call, is_channels_last
-from .chain import Activation, Chain, Link, Norm, Op
-from .function import update_running_statistics
-from .shapes import Shape, normed_widths
+from ..chain.call import Call, autocast_dtype, checked_call, describe_call, is_channels_last
+from ..chain.ops import Activation, Chain, Link, Norm, Op
+from .autograd import update_running_statistics
+from ..chain.shapes import Shape, normed_widths
 
 _CLASSES = {cls.__name__: cls for cls in (Chain, Link, Norm, *typing.get_args(Op))}
 

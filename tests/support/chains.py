@@ -1,6 +1,6 @@
 """Chains for the executor tests: one of each kind that the library builds."""
 
-from sdc_kernels.chain import (
+from sdc_kernels.chain.ops import (
     Activation,
     Chain,
     Conv,

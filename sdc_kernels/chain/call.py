@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .chain import Chain, Conv
+from .ops import Chain, Conv
 from .shapes import Shape, slot_shape, value_shapes
 
 CALLS_KEPT_PER_CHAIN = 16

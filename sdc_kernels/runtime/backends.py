@@ -12,9 +12,9 @@ from typing import NamedTuple, Protocol, cast
 
 from torch import Tensor
 
-from .call import Call
+from ..chain.call import Call
 
-_MODULES = {"cpu": ".cpu.executor", "triton": ".gpu.executor"}
+_MODULES = {"cpu": "..cpu.executor", "triton": "..gpu.executor"}
 BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
 BACKENDS = (*_MODULES, "reference")
 

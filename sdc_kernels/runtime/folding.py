@@ -8,8 +8,8 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from .call import Call, autocast_dtype, checked_call, is_channels_last, remember
-from .chain import Chain, Conv, Role
+from ..chain.call import Call, autocast_dtype, checked_call, is_channels_last, remember
+from ..chain.ops import Chain, Conv, Role
 
 
 def _fold_norm(tensors: dict[Role, Tensor], eps: float) -> list[Tensor]:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .chain import Chain, Conv, Gate, Gather, Mean, Norm, Op, Pool, Role, Sum, Upsample
+from .ops import Chain, Conv, Gate, Gather, Mean, Norm, Op, Pool, Role, Sum, Upsample
 from .shapes import padding_of
 
 

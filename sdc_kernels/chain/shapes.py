@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .chain import Chain, Conv, Gate, Gather, Mean, Op, Pool, Slot, Sum, Upsample
+from .ops import Chain, Conv, Gate, Gather, Mean, Op, Pool, Slot, Sum, Upsample
 
 
 class Shape(NamedTuple):

@@ -7,8 +7,8 @@ from chains import BATCH, FIXED, SILU, depthwise, single
 from harness import LAYOUTS, assert_chain_matches, assert_close, random_operands
 from torch import nn
 
-from sdc_kernels.chain import Conv
-from sdc_kernels.function import run_chain
+from sdc_kernels.chain.ops import Conv
+from sdc_kernels.runtime.autograd import run_chain
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),

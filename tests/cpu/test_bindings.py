@@ -11,11 +11,11 @@ import torch
 from harness import random_operands
 from torch.utils.dlpack import to_dlpack
 
-from sdc_kernels.call import describe_call
-from sdc_kernels.chain import Activation
+from sdc_kernels.chain.call import describe_call
+from sdc_kernels.chain.ops import Activation
 from sdc_kernels.cpu import executor, isa
 from sdc_kernels.cpu.graph import Graph, Kind
-from sdc_kernels.function import run_chain
+from sdc_kernels.runtime.autograd import run_chain
 
 REFUSALS = ValueError, TypeError, OverflowError, RuntimeError, MemoryError, BufferError
 HOSTILE = [-(2**31), -1, 0, 1, 2, 3, 5, 7, 16, 31, 32, 2**20, 2**31 - 1, 2**40, None, "3", 1.5]

@@ -30,7 +30,7 @@ from sdc_models.checkpoint import load_checkpoint
 from sdc_kernels.cpu import isa
 
 FORMAT_1 = Path(__file__).with_name("checkpoint_format_1.pt")
-GENERATOR = Path(__file__).parents[1] / "benchmarks/synthetic_brats.py"
+GENERATOR = Path(__file__).parents[2] / "benchmarks/synthetic_brats.py"
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ from harness import assert_close, random_operands
 
 import sdc_kernels as sk
 from sdc_kernels.cpu import isa, pool
-from sdc_kernels.function import run_chain
+from sdc_kernels.runtime.autograd import run_chain
 
 PRELUDE = """
 import sys, torch, sdc_kernels as sk
@@ -31,7 +31,7 @@ def check(size=(33, 12, 8, 8)):
 
 def run_python(code, launcher=(), before="", **environment):
     program = before + PRELUDE + textwrap.dedent(code)
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environment}
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1] / "support"), **environment}
     command = [*launcher, sys.executable, "-c", program]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
@@ -76,7 +76,7 @@ def test_a_fresh_process():
 def test_fewer_threads_than_asked_for_give_the_same_bits():
     code = """
         from harness import random_operands
-        from sdc_kernels.function import run_chain
+        from sdc_kernels.runtime.autograd import run_chain
         torch.get_num_threads = lambda: 4
         for norm in chains.BATCH, chains.FIXED:
             torch.manual_seed(0)

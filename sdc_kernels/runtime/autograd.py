@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from . import reference
+from ..chain import reference
 from .backends import Executor, choose
-from .call import Call, describe_call
-from .chain import Chain, Conv
+from ..chain.call import Call, describe_call
+from ..chain.ops import Chain, Conv
 
 
 class ChainFunction(torch.autograd.Function):

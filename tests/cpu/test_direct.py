@@ -7,11 +7,11 @@ import pytest
 import torch
 from harness import LAYOUTS, assert_chain_matches, assert_close, random_operands
 
-from sdc_kernels import reference
-from sdc_kernels.call import describe_call
-from sdc_kernels.chain import Activation, Chain, Link
+from sdc_kernels.chain import reference
+from sdc_kernels.chain.call import describe_call
+from sdc_kernels.chain.ops import Activation, Chain, Link
 from sdc_kernels.cpu import direct, executor
-from sdc_kernels.function import run_chain
+from sdc_kernels.runtime.autograd import run_chain
 
 
 def goes_direct(chain, operands):

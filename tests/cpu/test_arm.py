@@ -15,8 +15,8 @@ import pytest
 import torch
 from harness import assert_close, random_operands
 
-from sdc_kernels import reference
-from sdc_kernels.call import describe_call
+from sdc_kernels.chain import reference
+from sdc_kernels.chain.call import describe_call
 from sdc_kernels.cpu import executor
 
 REPLAY = """
@@ -46,7 +46,7 @@ pickle.dump(results, open("results", "wb"))
 def test_the_generic_kernels_on_aarch64(tmp_path):
     pybind11 = pytest.importorskip("pybind11")
     prefix = Path(os.environ["SDC_KERNELS_ARM_PREFIX"])
-    sources = sorted((Path(__file__).parent.parent / "csrc").glob("*.cpp"))
+    sources = sorted((Path(__file__).parents[2] / "csrc").glob("*.cpp"))
     includes = [f"-I{path}" for path in (pybind11.get_include(), *prefix.glob("include/python3*"))]
     flags = ["-std=c++20", "-O2", "-fPIC", "-shared", "-fopenmp", "-DSDC_MODULE=_generic"]
     flags.append("-DSDC_FEATURES=")

@@ -14,7 +14,7 @@ from torch import nn
 from twins import Inverted, chains_of, plain_twin, randomise, recorded_ops, small_network, unit
 
 import sdc_kernels as sk
-from sdc_kernels.call import CALLS_KEPT_PER_CHAIN, Call
+from sdc_kernels.chain.call import CALLS_KEPT_PER_CHAIN, Call
 
 pytestmark = pytest.mark.usefixtures("never_loses")
 

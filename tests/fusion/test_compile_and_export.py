@@ -18,7 +18,7 @@ from twins import (
 )
 
 import sdc_kernels as sk
-from sdc_kernels import compiled
+from sdc_kernels.runtime import custom_ops as compiled
 
 pytestmark = pytest.mark.usefixtures("never_loses")
 

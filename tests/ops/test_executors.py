@@ -8,7 +8,7 @@ from harness import LAYOUTS, assert_chain_matches
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdc_kernels.chain import Activation, Conv, Mean, Norm, Pool, Sum, Upsample
+from sdc_kernels.chain.ops import Activation, Conv, Mean, Norm, Pool, Sum, Upsample
 
 
 @pytest.mark.parametrize("norm", [BATCH, FIXED], ids=["train", "eval"])

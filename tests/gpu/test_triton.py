@@ -8,12 +8,12 @@ from harness import LAYOUTS, assert_chain_matches, assert_close, random_operands
 from torch import nn
 
 import sdc_kernels as sk
-from sdc_kernels import reference
-from sdc_kernels.backends import choose
-from sdc_kernels.call import describe_call
-from sdc_kernels.chain import Chain, Conv, Gate, Gather, Link, Mean, Pool, Sum
-from sdc_kernels.frozen import FrozenChain
-from sdc_kernels.function import run_chain
+from sdc_kernels.chain import reference
+from sdc_kernels.runtime.backends import choose
+from sdc_kernels.chain.call import describe_call
+from sdc_kernels.chain.ops import Chain, Conv, Gate, Gather, Link, Mean, Pool, Sum
+from sdc_kernels.runtime.folding import FrozenChain
+from sdc_kernels.runtime.autograd import run_chain
 
 triton = pytest.importorskip("triton")
 

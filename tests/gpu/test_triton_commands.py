@@ -10,7 +10,7 @@ import sdc_models
 
 pytest.importorskip("triton")
 
-BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
 def test_rehearsal_checks_and_times_every_kind_of_workload(tmp_path):

@@ -13,8 +13,8 @@ from chains import BATCH, RELU, SILU, depthwise
 from harness import random_operands
 from triton.backends.compiler import GPUTarget
 
-from sdc_kernels.call import describe_call
-from sdc_kernels.chain import Activation, Chain, Conv, Gate, Link, Mean, Pool, Upsample
+from sdc_kernels.chain.call import describe_call
+from sdc_kernels.chain.ops import Activation, Chain, Conv, Gate, Link, Mean, Pool, Upsample
 from sdc_kernels.gpu import executor
 from sdc_kernels.gpu.launch import spilled_bytes
 

@@ -17,7 +17,7 @@ SHARED_MEMORY = 48 * 1024  # What every supported GPU gives a block without bein
 
 
 def compiled(suite, target, dtype):
-    script = Path(__file__).with_name("triton_plans.py")
+    script = Path(__file__).parents[1] / "support/triton_plans.py"
     root = Path(sdc_kernels.__file__).parents[1]
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": str(root)}
     command = [sys.executable, script, suite, target, dtype]

@@ -1,0 +1,1 @@
+"""Chains as data: their ops, shapes and calls, and their definition in plain PyTorch."""
