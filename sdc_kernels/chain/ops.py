@@ -34,6 +34,9 @@ class Conv:
     padding: int | Literal["same"] = 0
     groups: int = 1
     bias: bool = False
+    linear: bool = False
+    """It stands for ``F.linear`` over the channels, so it is a plain 1x1 conv with one group, and
+    its TF32 follows PyTorch's switch for matrix products instead of that for convolutions."""
 
 
 @dataclass(frozen=True)
