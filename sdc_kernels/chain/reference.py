@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .analysis import lifetimes
 from .ops import Chain, Conv, Gate, Gather, Mean, Norm, Op, Pool, Role, Sum, Upsample
 from .shapes import padding_of
 
@@ -16,6 +17,9 @@ from .shapes import padding_of
 def _apply_op(op: Op, sources: list[Tensor], tensors: dict[Role, Tensor]) -> Tensor:
     x = sources[0]
     match op:
+        case Conv(linear=True):
+            weight, bias = tensors["weight"].flatten(1), tensors.get("bias")
+            return F.linear(x.movedim(1, -1), weight, bias).movedim(-1, 1)
         case Conv():
             padding = op.padding
             if padding == "same":
@@ -57,7 +61,7 @@ def run(chain: Chain, operands: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]
     """Returns the outputs, differentiable by ordinary autograd, and the batch statistics."""
     values, tensors = list(operands[: chain.inputs]), iter(operands[chain.inputs :])
     statistics: list[Tensor] = []
-    last_reader = {s: i for i, link in enumerate(chain.links) for s in link.sources}
+    reads = lifetimes(link.sources for link in chain.links)
     spent = values[0].new_empty((2, 0))
     for index, link in enumerate(chain.links):
         own = {role: next(tensors) for role in link.roles}
@@ -68,7 +72,7 @@ def run(chain: Chain, operands: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]
             x = getattr(F, link.activation.name.lower())(x)
         values.append(x)
         for source in link.sources:
-            if last_reader[source] == index and source not in chain.outputs:
+            if reads[source].last == index and source not in chain.outputs:
                 values[source] = spent
     outputs = [values[value] for value in chain.outputs]
     return outputs, torch.cat(statistics, 1) if statistics else spent
