@@ -23,13 +23,17 @@ INSTRUCTION_SETS: dict[str, tuple[str, ...]] = {
     if not features or sysconfig.get_platform().endswith("x86_64")
 }
 ALL_FEATURES = sorted(set().union(*INSTRUCTION_SETS.values()))
-# A quicker build for development, such as SDC_KERNELS_BUILD=avx2.
-BUILT = {"generic", *(os.environ.get("SDC_KERNELS_BUILD", "").split() or INSTRUCTION_SETS)}
+# A quicker build for development, such as SDC_KERNELS_BUILD="avx2 generic".
+BUILT = os.environ.get("SDC_KERNELS_BUILD", "").split() or list(INSTRUCTION_SETS)
+
+HEADERS = sorted(path.as_posix() for path in Path("csrc").rglob("*.h"))
+HOST_SOURCES = ["csrc/bindings/host.cpp", "csrc/runtime/pool.cpp"]
+KERNEL_SOURCES = sorted({path.as_posix() for path in Path("csrc").rglob("*.cpp")} - {*HOST_SOURCES})
 
 FLAGS = [
     *("-std=c++20", "-O2", "-fPIC", "-fopenmp", "-fvisibility=hidden"),
     *("-ffp-contract=fast", "-fno-math-errno", "-ftree-vectorize", "-Wall", "-Wextra"),
-    "-DSDC_FEATURES=" + "".join(f'SDC_FEATURE("{feature}")' for feature in ALL_FEATURES),
+    f"-I{Path('csrc').resolve()}",
 ]
 # Each module must call its own copies of the standard library's templates, never those that were
 # compiled for another instruction set.
@@ -52,8 +56,8 @@ class NinjaBuild(build_ext):
             writer.rule("link", command, "linking $out")
             for extension in self.extensions:
                 name = extension.name.rpartition(".")[2]
-                target = shlex.join([f"-DSDC_MODULE={name}", *extension.extra_compile_args])
-                objects = [f"{name}/{Path(source).stem}.o" for source in extension.sources]
+                target = shlex.join(extension.extra_compile_args)
+                objects = [f"{name}/{source}.o" for source in extension.sources]
                 for source, built in zip(extension.sources, objects, strict=True):
                     path = str(Path(source).resolve())
                     writer.build([built], "compile", [path], variables={"target": target})
@@ -71,6 +75,20 @@ class NinjaBuild(build_ext):
             shutil.copy(folder / f"{extension.name.rpartition('.')[2]}.so", destination)
 
 
+def module(name: str, sources: list[str], flags: list[str]) -> Extension:
+    return Extension(f"sdc_kernels.cpu._{name}", sources, depends=HEADERS, extra_compile_args=flags)
+
+
+def host_module() -> Extension:
+    features = "".join(f'SDC_FEATURE("{feature}")' for feature in ALL_FEATURES)
+    return module("host", HOST_SOURCES, [f"-DSDC_FEATURES={features}"])
+
+
+def kernel_module(name: str) -> Extension:
+    features = [f"-m{feature}" for feature in INSTRUCTION_SETS[name]]
+    return module(name, KERNEL_SOURCES, [f"-DSDC_MODULE=_{name}", *features])
+
+
 setup(
     packages=[
         *find_packages(include=["sdc_kernels*"]),
@@ -79,14 +97,8 @@ setup(
     ],
     package_dir={"sdc_kernels": "sdc_kernels", "sdc_models": "models"},
     ext_modules=[
-        Extension(
-            f"sdc_kernels.cpu._{name}",
-            sorted(path.as_posix() for path in Path("csrc").glob("*.cpp")),
-            depends=sorted(path.as_posix() for path in Path("csrc").glob("*.h")),
-            extra_compile_args=[f"-m{feature}" for feature in features],
-        )
-        for name, features in INSTRUCTION_SETS.items()
-        if name in BUILT
+        host_module(),
+        *(kernel_module(name) for name in INSTRUCTION_SETS if name in BUILT),
     ],
     cmdclass={"build_ext": NinjaBuild},
 )

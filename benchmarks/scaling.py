@@ -36,7 +36,7 @@ def growth() -> None:
         sk.release_workspace()
         taken = seconds(model, torch.randn(batch, 3, side, side))
         work = batch * side**2 / (128 * 32**2)
-        cost = f"{taken * 1e3:.0f} ms, {pool._pool.peak / 1e6:.0f} MB of buffers"
+        cost = f"{taken * 1e3:.0f} ms, {pool.usage().peak / 1e6:.0f} MB of buffers"
         print(f"{work:.1f}x the work (batch {batch}, {side}x{side}): {cost}")
 
 

@@ -174,22 +174,12 @@ std::vector<std::vector<int64_t>> thread_loads(const Plan& plan) {
   return loads;
 }
 
-// Those that this CPU has, of the features that the build lists.
-std::set<std::string> cpu_features() {
-  std::set<std::string> found;
-#define SDC_FEATURE(name) \
-  if (__builtin_cpu_supports(name)) found.insert(name);
-  SDC_FEATURES
-  return found;
-}
-
 }  // namespace
 }  // namespace sdc
 
 PYBIND11_MODULE(SDC_MODULE, module) {
   using namespace sdc;
   module.attr("LANES") = kLanes;
-  module.def("cpu_features", cpu_features);
   py::class_<Tensors>(module, "Tensors", py::module_local()).def(py::init<py::iterable>());
   py::class_<Plan>(module, "Plan", py::module_local())
       .def(py::init(&make_plan))

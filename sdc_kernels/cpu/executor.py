@@ -17,6 +17,7 @@ from .payoff import expected_loss
 from .schedule import schedule
 
 DTYPES = {torch.float32, torch.bfloat16, torch.float16}
+_SAVED_ALIGNMENT = 64
 _TAG = struct.Struct("ii")
 """Ends the saved bytes: the instruction set and the thread count that they were laid out for."""
 
@@ -85,27 +86,42 @@ def _check_storage(tensors: Iterable[Tensor]) -> None:
             raise ValueError("a tensor's storage has been freed")
 
 
-def _image_capsule(plan: Plan, call: Call, x: Tensor | None) -> Any:
+def _image_capsule(plan: Plan, call: Call, x: Tensor | None, dtype: torch.dtype) -> Any:
     if x is None:
         return None
     _check_storage([x])
+    dtype = _native_dtype(dtype)
     if plan.graph.direct_rows:
         readable = x.is_contiguous(memory_format=torch.channels_last)
     else:
         readable = 1 in x.stride()[1::2]
-    if not readable or x.dtype == torch.float16 or x.is_neg():
-        copy = pool.empty(x.shape, _native_dtype(x.dtype), call.channels_last)
-        x = copy.copy_(x.detach().resolve_neg())
+    if not readable or x.dtype != dtype or x.data_ptr() % dtype.itemsize or x.is_neg():
+        x = pool.copy(x.resolve_neg(), dtype, call.channels_last)
     return to_dlpack(x)
+
+
+def _readable(tensor: Tensor, dtype: torch.dtype, alignment: int) -> Tensor:
+    """The tensor, or a copy that the kernels can read.
+
+    A saved-tensor hook may hand back the same numbers at any address and in any strides.
+    """
+    if tensor.dtype == dtype and tensor.is_contiguous() and tensor.data_ptr() % alignment == 0:
+        return tensor
+    return pool.copy(tensor, dtype)
 
 
 def _tensor_capsules(plan: Plan, call: Call, tensors: Sequence[Tensor]) -> Any:
     if plan.frozen_tensors is not None:
         return plan.frozen_tensors
     _check_storage(tensors)
-    if call.tensor_dtypes != {torch.float32} or any(map(Tensor.is_neg, tensors)):
-        tensors = [tensor.detach().resolve_neg().float() for tensor in tensors]
-    capsules = plan.module.Tensors(map(to_dlpack, map(Tensor.contiguous, tensors)))
+    if any(map(Tensor.is_neg, tensors)):
+        tensors = [tensor.detach().resolve_neg() for tensor in tensors]
+    # As ``_readable`` does, but a network has hundreds of these, so this spares a call for each.
+    floats = [
+        t if t.dtype is torch.float32 and not t.data_ptr() % 4 else t.to(torch.float32, copy=True)
+        for t in tensors
+    ]
+    capsules = plan.module.Tensors(map(to_dlpack, map(Tensor.contiguous, floats)))
     plan.frozen_tensors = capsules if call.frozen else None
     return capsules
 
@@ -120,13 +136,10 @@ def _run(
     *grads: Any,
 ) -> None:
     count = call.chain.inputs
-    inputs = [_image_capsule(plan, call, x) for x in operands[:count]]
+    inputs = [_image_capsule(plan, call, operands[i], call.dtypes[i]) for i in range(count)]
     tensors = _tensor_capsules(plan, call, operands[count:])
-    workspace = pool.borrow(plan.workspace_bytes)
-    try:
-        direction(inputs, tensors, outputs, map(to_dlpack, buffers), workspace, *grads)
-    finally:
-        pool.give_back(workspace)
+    workspace = pool.borrow((plan.workspace_bytes,), torch.uint8).numpy()
+    direction(inputs, tensors, outputs, map(to_dlpack, buffers), workspace, *grads)
 
 
 def forward(call: Call, operands: Sequence[Tensor]) -> tuple[list[Tensor], Tensor, Tensor]:
@@ -149,7 +162,7 @@ def forward(call: Call, operands: Sequence[Tensor]) -> tuple[list[Tensor], Tenso
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+    return tensor if tensor.dtype == dtype else pool.copy(tensor, dtype, is_channels_last(tensor))
 
 
 def backward(
@@ -159,19 +172,22 @@ def backward(
     saved: Tensor,
     grad_outputs: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
+    statistics = _readable(statistics, torch.float32, 4)
+    saved = _readable(saved, torch.uint8, _SAVED_ALIGNMENT)
     name, threads = _TAG.unpack(saved.numpy().data[-_TAG.size :])
     plan: Plan = plan_for(call, (isa.NAMES[name], threads))
     count, direct = call.chain.inputs, plan.graph.direct_rows > 0
     grads = [
-        pool.empty(x.shape, _native_dtype(x.dtype), direct or is_channels_last(x))
-        if needed
-        else None
-        for x, needed in zip(operands[:count], call.needs_grad[:count], strict=True)
+        pool.empty(x.shape, _native_dtype(dtype), direct or is_channels_last(x)) if needed else None
+        for x, dtype, needed in zip(operands[:count], call.dtypes, call.needs_grad, strict=False)
     ] + [
         pool.empty(tensor.shape, torch.float32) if needed else None
         for tensor, needed in zip(operands[count:], call.needs_grad[count:], strict=True)
     ]
-    given = [_image_capsule(plan, call, grad) for grad in grad_outputs]
+    given = [
+        _image_capsule(plan, call, grad, dtype)
+        for grad, (_, dtype) in zip(grad_outputs, plan.outputs, strict=True)
+    ]
     wanted = [None if grad is None else to_dlpack(grad) for grad in grads]
     _run(
         plan.native.backward,

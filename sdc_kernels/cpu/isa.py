@@ -24,10 +24,15 @@ def load(name: str) -> ModuleType:
         raise ImportError(message) from error
 
 
+def host() -> ModuleType:
+    """The module for what all instruction sets share."""
+    return load("host")
+
+
 @functools.cache
 def supported() -> tuple[str, ...]:
     """The instruction sets that were built and that this CPU has, fastest first."""
-    present = load("generic").cpu_features()
+    present = host().cpu_features()
     built = (name for name in NAMES if importlib.util.find_spec(f"._{name}", __package__))
     return tuple(name for name in built if present.issuperset(FEATURES[name]))
 

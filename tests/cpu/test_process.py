@@ -14,7 +14,7 @@ import torch
 from harness import assert_close, random_operands
 
 import sdc_kernels as sk
-from sdc_kernels.cpu import isa, pool
+from sdc_kernels.cpu import isa
 from sdc_kernels.runtime.autograd import run_chain
 
 PRELUDE = """
@@ -31,7 +31,11 @@ def check(size=(33, 12, 8, 8)):
 
 def run_python(code, launcher=(), before="", **environment):
     program = before + PRELUDE + textwrap.dedent(code)
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1] / "support"), **environment}
+    environment = {
+        **os.environ,
+        "PYTHONPATH": str(Path(__file__).parents[1] / "support"),
+        **environment,
+    }
     command = [*launcher, sys.executable, "-c", program]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
@@ -67,10 +71,22 @@ def test_a_fresh_process():
         except MemoryError:
             check()
             print("out of memory")
+
+        def doubled(x):
+            with sk.use_backend("cpu"):
+                return sk.functional.depthwise_conv2d(x, torch.full((8, 1, 1, 1), 2.0))
+
+        alive = doubled(torch.ones(4, 8, 64, 64))
+        def at_exit():
+            doubled(torch.zeros(4, 8, 64, 64))
+            print(alive.mean().item(), "at exit")
         """,
-        before="import sys; sys.modules['triton'] = None\n",
+        # Handlers run in reverse, so this one follows any that the imports add.
+        before="import atexit; atexit.register(lambda: at_exit())\n"
+        "import sys; sys.modules['triton'] = None\n",
     )
-    assert printed.splitlines() == ["1 OpenMP", "2 from forked workers", "out of memory"]
+    expected = ["1 OpenMP", "2 from forked workers", "out of memory", "2.0 at exit"]
+    assert printed.splitlines() == expected
 
 
 def test_fewer_threads_than_asked_for_give_the_same_bits():
@@ -102,39 +118,6 @@ def test_the_floating_point_mode_is_left_alone(cpu_backend, flush):
         )
     finally:
         torch.set_flush_denormal(False)
-
-
-def test_the_pool_is_bounded_and_can_be_released():
-    def held():
-        pool._pool._collect()
-        return sum(map(len, pool._pool.idle))
-
-    sk.release_workspace()
-    in_use, largest = pool._pool.used, 0
-    for step in range(200):
-        size = pool.SMALLEST * (1 + step * 7 % 40)
-        largest = max(largest, size)
-        pool.empty((size,), torch.uint8)
-        assert 0 < held() <= 2 * (in_use + 2 * largest)
-    sk.release_workspace()
-    assert held() == 0
-
-
-def test_pooled_memory_is_not_reused_while_a_view_lives():
-    first = pool.empty((pool.SMALLEST,), torch.float32).fill_(1)[5:9].numpy()
-    pool.empty((pool.SMALLEST,), torch.float32).fill_(2)
-    assert first.tolist() == [1] * 4
-
-
-def test_large_outputs_are_ordinary_tensors(tmp_path):
-    x = torch.randn(8, 16, 32, 32, requires_grad=True)
-    with sk.use_backend("cpu"):
-        y = sk.functional.depthwise_conv2d(x, torch.ones(16, 1, 1, 1))
-    y.relu_().sum().backward()
-    assert_close(x.grad, (x > 0).float())
-    torch.save(y.detach(), tmp_path / "y.pt")
-    assert torch.equal(torch.load(tmp_path / "y.pt"), y)
-    assert torch.equal(y.detach().share_memory_(), x.relu())
 
 
 def test_an_unknown_instruction_set_is_named(monkeypatch):

@@ -10,13 +10,24 @@ from harness import LAYOUTS, assert_chain_matches, assert_close, random_operands
 
 import sdc_kernels as sk
 from sdc_kernels.chain import reference
-from sdc_kernels.runtime.backends import choose
 from sdc_kernels.chain.call import describe_call
-from sdc_kernels.chain.ops import Activation, Chain, Conv, Gate, Gather, Link, Mean, Pool, Sum, Upsample
+from sdc_kernels.chain.ops import (
+    Activation,
+    Chain,
+    Conv,
+    Gate,
+    Gather,
+    Link,
+    Mean,
+    Pool,
+    Sum,
+    Upsample,
+)
+from sdc_kernels.chain.shapes import channel_origins, value_shapes
 from sdc_kernels.cpu import costs, executor, isa, payoff, slicing
 from sdc_kernels.cpu.graph import Kind
 from sdc_kernels.runtime.autograd import run_chain
-from sdc_kernels.chain.shapes import channel_origins, value_shapes
+from sdc_kernels.runtime.backends import choose
 
 ACTIVATIONS = [Activation.NONE, Activation.RELU, Activation.RELU6, Activation.SILU]
 
