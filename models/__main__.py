@@ -5,7 +5,7 @@ import sys
 
 def main() -> None:
     try:
-        from .cli import sdc
+        from .cli.commands import sdc
 
         sdc(prog_name="sdc")
     except ModuleNotFoundError as error:

@@ -1,10 +1,9 @@
-"""Checkpoints, and writing files so that none is ever left half written."""
+"""Checkpoints: a network's weights, with all that is needed to use them or to train on."""
 
 from __future__ import annotations
 
 import dataclasses
 import io
-import os
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from .data.brats import MriPreprocessing
 from .data.catalogue import Preprocessing
 from .data.images import ImagePreprocessing
+from .files import write_atomically
 from .network import NetworkConfig
 from .registry import NETWORKS, create_model
 from .settings import Settings
@@ -27,20 +27,6 @@ _RECORDS: dict[str, type] = {
     )
 }
 """The dataclasses that a checkpoint holds, each as a dict whose "kind" names its class."""
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @dataclasses.dataclass

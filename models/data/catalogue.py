@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ..registry import unknown_name
-from . import arrays, brats, folders
+from . import arrays, brats, folders, nifti
 from .brats import MriPreprocessing
-from .images import SUFFIXES, ImagePreprocessing
+from .decoding import SUFFIXES
+from .images import ImagePreprocessing
 from .split import Data, visible_files
 
 Preprocessing = ImagePreprocessing | MriPreprocessing
@@ -42,8 +43,8 @@ def _holds_scans(folder: Path) -> bool:
     pictures = 0
     for path in visible_files(folder):
         pictures += path.suffix.lower() in SUFFIXES
-        if brats.is_nifti(path) or pictures > 100:
-            return brats.is_nifti(path)
+        if nifti.is_nifti(path) or pictures > 100:
+            return nifti.is_nifti(path)
     return False
 
 

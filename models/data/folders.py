@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from .images import SUFFIXES, ImagePreprocessing, ImageSplit
+from .decoding import SUFFIXES
+from .images import ImagePreprocessing, ImageSplit
 from .split import Data, is_stray, visible_files
 
 _SPLIT_NAMES = {

@@ -1,17 +1,45 @@
 """Runs the sdc command in this process, and makes small data for it."""
 
+import itertools
 import json
+import sys
+from pathlib import Path
 
 import nibabel
 import numpy as np
+import pytest
 import torch
 from click.testing import CliRunner
 from PIL import Image
-from sdc_models.cli import sdc
+from sdc_models.cli.commands import sdc
+from sdc_models.data.catalogue import find_source, open_data
+from sdc_models.data.images import ImagePreprocessing
+from sdc_models.data.split import Augmentation
+from sdc_models.train import run_folder
+from sdc_models.train.trainer import Trainer
 
+SDC = [sys.executable, "-m", "sdc_models"]
+FORMAT_1 = Path(__file__).parents[1] / "cli/checkpoint_format_1.pt"
+AS_IS = ImagePreprocessing(32, False, (0.0,) * 3, (1.0,) * 3)
 TINY_OPTIONS = ["widths=6,12", "repeats=1,1", "strides=1,2", "stem_width=6", "input_size=8"]
 TINY = [*(f"--option={option}" for option in TINY_OPTIONS), "--device=cpu"]
 COLOURS = {"blue": (30, 40, 220), "green": (30, 200, 40), "red": (220, 40, 30)}
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    """Also leaves out a run's plot, which is slow. Returns the function that draws it."""
+    monkeypatch.chdir(tmp_path)
+    save_curves = run_folder.save_curves
+    monkeypatch.setattr(run_folder, "save_curves", lambda *_: None)
+    return save_curves
+
+
+@pytest.fixture
+def train(tmp_path):
+    """The arguments of a short run."""
+    pictures = write_pictures(tmp_path / "pictures")
+    return ["train", *TINY, "--dataset", pictures, "--epochs=3", "--batch-size=8", "--pad=1"]
 
 
 def invoke(*arguments, status=0):
@@ -74,3 +102,29 @@ def write_case(folder, shape=(13, 18, 5), enhancing=4, affine=None, modern=False
         image = nibabel.Nifti1Image(voxels, np.eye(4) if affine is None else affine)
         nibabel.save(image, folder / f"{folder.name}{part}.nii.gz")
     return labels
+
+
+def on_step(monkeypatch, number, action):
+    """Calls `action(trainer)` after that step of the run."""
+    step, steps = Trainer._step, itertools.count(1)
+
+    def step_then_act(trainer, *arguments):
+        loss = step(trainer, *arguments)
+        if next(steps) == number:
+            action(trainer)
+        return loss
+
+    monkeypatch.setattr(Trainer, "_step", step_then_act)
+
+
+def load(name, folder):
+    return open_data(find_source(name, str(folder)), AS_IS)
+
+
+def unaugmented(split):
+    count = split.load()
+    return split.batch(torch.arange(count), Augmentation(0, False, torch.Generator()))
+
+
+def sizes(data):
+    return {name: len(split) for name, split in data.splits.items()}

@@ -14,10 +14,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
-from .counting import count_weights
+from ..counting import count_weights
 
 if TYPE_CHECKING:
-    from .training import Trainer
+    from ..train.trainer import Trainer
 
 
 def console(quiet: bool = False) -> Console:
@@ -57,11 +57,11 @@ def epoch_line(metrics: Mapping[str, float], epochs: int) -> str:
     return "  ".join(filter(None, parts))
 
 
-def _engine(trainer: Trainer) -> str:
-    device = trainer.runtime.device
+def _back_end(trainer: Trainer) -> str:
+    device = trainer.placement.device
     if not trainer.settings.fused:
         return f"plain PyTorch on {device}, channels-last"
-    chains = [part for part in trainer.explain().parts if part.convs]
+    chains = [part for part in trainer.explain() if part.convs]
     if fused := [chain for chain in chains if chain.fused]:
         convs = sum(isinstance(module, torch.nn.Conv2d) for module in trainer.model.modules())
         return f"{sum(len(c.convs) for c in fused)} of {convs} convs fused on {fused[0].reason}"
@@ -69,17 +69,17 @@ def _engine(trainer: Trainer) -> str:
 
 
 def banner(trainer: Trainer, out: Path) -> str:
-    settings, state, ranks = trainer.settings, trainer.state, trainer.runtime.ranks
+    settings, checkpoint, ranks = trainer.settings, trainer.checkpoint, trainer.placement.ranks
     options = "".join(f" {name}={value}" for name, value in settings.options.items())
     splits = trainer.data.splits
     sizes = ", ".join(f"{len(splits[n])} {n}" for n in ("train", "val", "test") if n in splits)
     lines = {
         "model": f"{settings.model}{options}, {count_weights(trainer.model):,} weights",
-        "data": f"{settings.data or settings.dataset}: {len(state.classes)} classes; "
+        "data": f"{settings.data or settings.dataset}: {len(checkpoint.classes)} classes; "
         f"{sizes} {splits['train'].item_name}",
         "recipe": f"{settings.epochs} epochs, batch {trainer.batch_size}, "
         f"lr {settings.lr:g} ({settings.schedule}), seed {settings.seed}",
-        "back end": _engine(trainer),
+        "back end": _back_end(trainer),
         "threads": f"{torch.get_num_threads()}" + (f" in each of {ranks} ranks" * (ranks > 1)),
         "output": str(out),
     }
@@ -94,7 +94,7 @@ def progress_bar(output: Console, trainer: Trainer) -> Iterator[Callable[[], Non
         TextColumn("{task.percentage:3.0f}%  {task.fields[rate]:.0f} images/s"),
         TimeRemainingColumn(elapsed_when_finished=True),
     )
-    total, done = (n * trainer.steps for n in (trainer.settings.epochs, len(trainer.state.history)))
+    total, done = trainer.settings.epochs * trainer.steps, trainer.epochs_done * trainer.steps
     started, images = time.perf_counter(), 0
     with Progress(*columns, console=output, refresh_per_second=2, disable=output.quiet) as progress:
         task = progress.add_task("", total=total, completed=done, rate=0)

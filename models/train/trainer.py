@@ -10,17 +10,18 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from sdc_kernels.fusion.explaining import Explanation, explain
+import sdc_kernels
 
-from .checkpoint import Checkpoint
-from .data.split import Augmentation, Data
-from .runtime import Runtime
+from ..checkpoint import Checkpoint
+from ..data.split import Augmentation, Data
+from .placement import Placement
 
 AMP_DTYPES = {"off": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 SHORT_EPOCH_STEPS = 50
@@ -34,19 +35,19 @@ def _generator(*place: int) -> torch.Generator:
 class Trainer:
     """Advances a checkpoint, an epoch at a time."""
 
-    def __init__(self, state: Checkpoint, data: Data, runtime: Runtime) -> None:
-        self.state, self.data, self.runtime = state, data, runtime
-        self.settings = settings = state.settings
+    def __init__(self, checkpoint: Checkpoint, data: Data, placement: Placement) -> None:
+        self.checkpoint, self.data, self.placement = checkpoint, data, placement
+        self.settings = settings = checkpoint.settings
         self.samples = data.splits["train"].load()
-        self.rank_batch = min(settings.batch_size, self.samples) // runtime.ranks
+        self.rank_batch = min(settings.batch_size, self.samples) // placement.ranks
         if self.rank_batch == 0:
-            raise ValueError(f"a batch is too small to share among {runtime.ranks} processes")
-        self.batch_size = self.rank_batch * runtime.ranks
+            raise ValueError(f"a batch is too small to share among {placement.ranks} processes")
+        self.batch_size = self.rank_batch * placement.ranks
         self.steps = self.samples // self.batch_size
 
-        self.model = runtime.place_model(state.build(settings.fused), settings.fused)
+        self.model = placement.place_model(checkpoint.build(settings.fused), settings.fused)
         self.synchronised = self.model
-        if runtime.ranks > 1:
+        if placement.ranks > 1:
             self.synchronised = nn.parallel.DistributedDataParallel(self.model)
         self.optimizer = torch.optim.SGD(
             self.model.parameters(),
@@ -56,31 +57,35 @@ class Trainer:
             nesterov=settings.nesterov and settings.momentum > 0,
             foreach=True,
         )
-        self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=settings.amp == "fp16")
-        if state.optimizer:
-            self.optimizer.load_state_dict(state.optimizer)
-        if state.scaler:
-            self.scaler.load_state_dict(state.scaler)
+        self.scaler = torch.amp.GradScaler(placement.device.type, enabled=settings.amp == "fp16")
+        if checkpoint.optimizer:
+            self.optimizer.load_state_dict(checkpoint.optimizer)
+        if checkpoint.scaler:
+            self.scaler.load_state_dict(checkpoint.scaler)
+
+    @property
+    def epochs_done(self) -> int:
+        return len(self.checkpoint.history)
 
     def _batches(self, epoch: int) -> Iterator[tuple[Tensor, Tensor]]:
         """This rank's share of each whole batch. Other samples are left over in each epoch."""
-        settings, runtime = self.settings, self.runtime
+        settings, placement = self.settings, self.placement
         order = torch.randperm(self.samples, generator=_generator(settings.seed, epoch))
-        shares = order[: self.steps * self.batch_size].view(self.steps, runtime.ranks, -1)
-        generator = _generator(settings.seed, epoch, 1 + runtime.rank)
+        shares = order[: self.steps * self.batch_size].view(self.steps, placement.ranks, -1)
+        generator = _generator(settings.seed, epoch, 1 + placement.rank)
         augmentation = Augmentation(settings.pad, settings.flip, generator)
-        for samples in shares[:, runtime.rank]:
+        for samples in shares[:, placement.rank]:
             inputs, targets = self.data.splits["train"].batch(samples, augmentation)
-            yield runtime.place(inputs), targets.to(runtime.device)
+            yield placement.place(inputs), targets.to(placement.device)
 
     def _autocast(self) -> torch.autocast:
         dtype = AMP_DTYPES[self.settings.amp]
-        return torch.autocast(self.runtime.device.type, dtype, enabled=dtype is not None)
+        return torch.autocast(self.placement.device.type, dtype, enabled=dtype is not None)
 
-    def explain(self) -> Explanation:
-        """What a training step runs fused, and on what."""
+    def explain(self) -> list[Any]:
+        """The parts of a training step, as ``sdc_kernels.explain`` gives them."""
         with self._autocast():
-            return explain(self.model.train(), next(self._batches(0))[0])
+            return sdc_kernels.explain(self.model.train(), next(self._batches(0))[0]).parts
 
     def _step(self, inputs: Tensor, targets: Tensor, progress: float) -> Tensor:
         self.optimizer.param_groups[0]["lr"] = self.settings.learning_rate(progress)
@@ -95,13 +100,13 @@ class Trainer:
     def _require_finite(self, finite: bool, what: str) -> None:
         if not finite:
             raise FloatingPointError(
-                f"{what} became NaN or infinite in epoch {len(self.state.history) + 1}; "
+                f"{what} became NaN or infinite in epoch {self.epochs_done + 1}; "
                 f"the checkpoints are from before that. Try a --lr below {self.settings.lr:g}"
             )
 
     def _train(self, epoch: int, on_step: Callable[[], None]) -> dict[str, float]:
         self.model.train()
-        total = torch.zeros((), device=self.runtime.device)
+        total = torch.zeros((), device=self.placement.device)
         started = idle_since = time.perf_counter()
         loading = 0.0
         for step, (inputs, targets) in enumerate(self._batches(epoch), epoch * self.steps):
@@ -111,7 +116,7 @@ class Trainer:
             total += self._step(inputs, targets, step / (self.settings.epochs * self.steps))
             on_step()
             idle_since = time.perf_counter()
-        loss = sum(self.runtime.gather(float(total))) / (self.steps * self.runtime.ranks)
+        loss = sum(self.placement.gather(float(total))) / (self.steps * self.placement.ranks)
         self._require_finite(math.isfinite(loss), "the loss")
         seconds = time.perf_counter() - started
         return {
@@ -122,14 +127,17 @@ class Trainer:
             "images_per_second": self.steps * self.batch_size / seconds,
         }
 
+    def evaluate(self, split: str) -> dict[str, float]:
+        return self.placement.evaluate(self.model, self.data.splits[split], self.rank_batch)
+
     def run_epoch(self, on_step: Callable[[], None]) -> dict[str, float]:
-        state = self.state
-        metrics = {"epoch": len(state.history) + 1, **self._train(len(state.history), on_step)}
+        checkpoint = self.checkpoint
+        metrics = {"epoch": self.epochs_done + 1, **self._train(self.epochs_done, on_step)}
         if self.steps < SHORT_EPOCH_STEPS:
             # Running statistics trail the weights by dozens of steps, which ruins short runs.
-            batches = itertools.islice(self._batches(len(state.history)), BATCHES_FOR_STATISTICS)
+            batches = itertools.islice(self._batches(self.epochs_done), BATCHES_FOR_STATISTICS)
             torch.optim.swa_utils.update_bn(batches, self.model)
-        if self.runtime.ranks > 1:
+        if self.placement.ranks > 1:
             # Each rank has its own running statistics. All must score the ones that are saved.
             for buffer in self.model.buffers():
                 dist.broadcast(buffer, 0)
@@ -139,17 +147,19 @@ class Trainer:
         }
         self._require_finite(all(t.isfinite().all() for t in weights.values()), "the weights")
         if "val" in self.data.splits:
-            scores = self.runtime.evaluate(self.model, self.data.splits["val"], self.rank_batch)
+            scores = self.evaluate("val")
             metrics |= {f"val_{name}": scores.pop(name) for name in ("loss", "count")} | scores
             self._require_finite(math.isfinite(metrics["val_loss"]), "the validation loss")
-        state.model, state.optimizer = weights, self.optimizer.state_dict()
-        state.scaler = self.scaler.state_dict()
-        state.history.append(metrics)
+        checkpoint.model, checkpoint.optimizer = weights, self.optimizer.state_dict()
+        checkpoint.scaler = self.scaler.state_dict()
+        checkpoint.history.append(metrics)
         return metrics
 
     def best_epoch(self) -> dict[str, float] | None:
         """The metrics of the epoch that did best on validation data, if there is any."""
-        if "val" not in self.data.splits or not self.state.history:
+        if "val" not in self.data.splits or not self.checkpoint.history:
             return None
         goal = self.data.splits["val"].goal
-        return max(self.state.history, key=lambda metrics: (metrics[goal], -metrics["val_loss"]))
+        return max(
+            self.checkpoint.history, key=lambda metrics: (metrics[goal], -metrics["val_loss"])
+        )

@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .data.split import Split
+from ..data.split import Split
 
 T = TypeVar("T")
 
 
-class Runtime(NamedTuple):
+class Placement(NamedTuple):
     device: torch.device
     rank: int = 0
     ranks: int = 1
@@ -79,16 +79,16 @@ def choose_device(name: str) -> torch.device:
 
 
 @contextlib.contextmanager
-def launch(device: str) -> Iterator[Runtime]:
+def launch(device: str) -> Iterator[Placement]:
     """Joins the other ranks, if there are any."""
     chosen = choose_device(device)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Runtime(chosen)
+        yield Placement(chosen)
         return
     # Objects travel by Gloo, whichever device a resumed run turns out to use.
     with_gpus = torch.cuda.is_available() and dist.is_nccl_available()
     dist.init_process_group("cpu:gloo,cuda:nccl" if with_gpus else "gloo")
     try:
-        yield Runtime(chosen, dist.get_rank(), dist.get_world_size())
+        yield Placement(chosen, dist.get_rank(), dist.get_world_size())
     finally:
         dist.destroy_process_group()

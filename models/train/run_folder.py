@@ -12,7 +12,8 @@ from pathlib import Path
 
 import filelock
 
-from .checkpoint import Checkpoint, write_atomically
+from ..checkpoint import Checkpoint
+from ..files import write_atomically
 
 RUNS = Path("runs")
 FILES = ("last.pt", "best.pt", "metrics.jsonl", "curves.png", "result.json")

@@ -47,7 +47,7 @@ def _pairs(_ctx: object, _parameter: object, given: tuple[str, ...]) -> dict[str
 _existing = click.Path(exists=True, path_type=Path)
 _positive = click.IntRange(min=1)
 _fraction = _Number(0, 1, max_open=True)
-_checkpoint = click.argument("checkpoint", type=_existing)
+_checkpoint = click.argument("path", metavar="CHECKPOINT", type=_existing)
 _dataset = click.option(
     "--dataset",
     metavar="NAME|FOLDER",
@@ -103,9 +103,9 @@ def train(out: Path | None, resume: bool, **flags: Any) -> None:
 
     With no options, this trains sdcnet_s on scikit-learn's digits, into a new folder in runs/.
     """
-    from . import run
+    from .train import run
 
-    run.train({name: value for name, value in flags.items() if value is not None}, out, resume)
+    run({name: value for name, value in flags.items() if value is not None}, out, resume)
 
 
 @sdc.command("eval")
@@ -117,7 +117,7 @@ def train(out: Path | None, resume: bool, **flags: Any) -> None:
 @_fused
 @_json
 def evaluate(
-    checkpoint: Path,
+    path: Path,
     dataset: str | None,
     data: str | None,
     split: str | None,
@@ -126,16 +126,18 @@ def evaluate(
     as_json: bool,
 ) -> None:
     """Score a checkpoint on its own held-out data, or on other data."""
-    from . import display, inference
-    from .runtime import launch
+    from ..train.placement import launch
+    from . import display
+    from .evaluate import choose_split
+    from .guards import load_trained
 
-    state, fused = inference.load_trained(checkpoint), fused is not False
-    name, items = inference.choose_split(state, dataset, data, split)
-    with launch(device or "auto") as runtime:
-        model = runtime.place_model(state.build(fused), fused)
-        scores = runtime.evaluate(model, items, min(state.settings.batch_size, 128))
+    checkpoint, fused = load_trained(path), fused is not False
+    name, items = choose_split(checkpoint, dataset, data, split)
+    with launch(device or "auto") as placement:
+        model = placement.place_model(checkpoint.build(fused), fused)
+        scores = placement.evaluate(model, items, min(checkpoint.settings.batch_size, 128))
     line = f"{name}: {scores['count']} {items.item_name}  loss {scores['loss']:.4f}"
-    if runtime.rank == 0:
+    if placement.rank == 0:
         text = f"{line}  {display.scores(scores)}"
         click.echo(json.dumps({"split": name, **scores}) if as_json else text)
 
@@ -155,7 +157,7 @@ def evaluate(
 @_fused
 @_json
 def predict(
-    checkpoint: Path,
+    path: Path,
     inputs: tuple[Path, ...],
     top: int,
     out: Path,
@@ -165,15 +167,17 @@ def predict(
     as_json: bool,
 ) -> None:
     """Classify image files, or write a tumour mask for MRI cases."""
-    from . import display, inference
-    from .data.brats import REGIONS, MriPreprocessing
-    from .runtime import Runtime, choose_device
+    from ..data.brats import REGIONS, MriPreprocessing
+    from ..train.placement import Placement, choose_device
+    from . import display
+    from .guards import load_trained
+    from .predict import classify, load_forward, segment
 
-    state, shown = inference.load_trained(checkpoint), click.format_filename
-    runtime = Runtime(choose_device(device or "auto"))
-    forward = inference.load_forward(state, runtime, fused is not False)
-    if isinstance(state.preprocessing, MriPreprocessing):
-        results = inference.segment(state, forward, inputs, out, force)
+    checkpoint, shown = load_trained(path), click.format_filename
+    placement = Placement(choose_device(device or "auto"))
+    forward = load_forward(checkpoint, placement, fused is not False)
+    if isinstance(checkpoint.preprocessing, MriPreprocessing):
+        results = segment(checkpoint, forward, inputs, out, force)
         headings = ["case", "mask", *(f"{region.upper()}, ml" for region in REGIONS)]
         rows = [
             [shown(r["case"]), shown(r["mask"]), *(f"{r[f'{name}_ml']:.1f}" for name in REGIONS)]
@@ -182,7 +186,7 @@ def predict(
     else:
         if out != Path():
             raise click.UsageError("--out is for masks; to keep classes, redirect --json to a file")
-        results = inference.classify(state, forward, inputs, top)
+        results = classify(checkpoint, forward, inputs, top)
         headings = ["file", "class", "probability"]
         rows = [
             [shown(r["file"]), shown(guess["class"]), f"{guess['probability']:.1%}"]
@@ -203,12 +207,13 @@ def predict(
     help="The ONNX file. By default it goes beside the checkpoint.",
 )
 @_force
-def export(checkpoint: Path, out: Path | None, force: bool) -> None:
+def export(path: Path, out: Path | None, force: bool) -> None:
     """Write a checkpoint as ONNX, checked against the model."""
-    from .inference import export_onnx, load_trained
+    from .export import export_onnx
+    from .guards import load_trained
 
-    beside = checkpoint / "model.onnx" if checkpoint.is_dir() else checkpoint.with_suffix(".onnx")
-    difference = export_onnx(load_trained(checkpoint), out or beside, force)
+    beside = path / "model.onnx" if path.is_dir() else path.with_suffix(".onnx")
+    difference = export_onnx(load_trained(path), out or beside, force)
     click.echo(f"wrote {out or beside}; ONNX Runtime differs from the model by {difference:.1e}")
 
 
@@ -217,10 +222,10 @@ def export(checkpoint: Path, out: Path | None, force: bool) -> None:
 @_options
 def models(names: tuple[str, ...], options: dict[str, str] | None) -> None:
     """List the networks, with their weights and MACs beside the papers'."""
+    from ..counting import count_macs, count_weights
+    from ..registry import NETWORKS, create_model
+    from ..settings import configure
     from . import display
-    from .counting import count_macs, count_weights
-    from .registry import NETWORKS, create_model
-    from .settings import configure
 
     rows = []
     for name in names or NETWORKS:
@@ -248,8 +253,8 @@ def info() -> None:
     import torch
 
     import sdc_kernels
-    from sdc_kernels.runtime import backends
     from sdc_kernels.cpu import isa
+    from sdc_kernels.runtime import backends
 
     cpu = backends.load("cpu")
     triton = next(iter(importlib.metadata.distributions(name="triton")), None)

@@ -1,0 +1,1 @@
+"""The ``sdc`` command: its flags, what each subcommand does, and what it shows."""

@@ -1,0 +1,1 @@
+"""Training: how a run starts, its loop, its processes and its folder."""

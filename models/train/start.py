@@ -1,0 +1,101 @@
+"""Where a run starts from: its first checkpoint or its latest, and its data."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..checkpoint import Checkpoint, load_checkpoint
+from ..data import brats, catalogue, nifti
+from ..data.images import ImagePreprocessing, ImageSplit
+from ..data.split import Data
+from ..network import NetworkConfig
+from ..registry import create_model
+from ..sdcnet import SdcUNetConfig
+from ..settings import Settings, new_settings, resumed_settings
+from .placement import Placement
+
+MAX_INPUT_SIZE = 4096
+
+
+def _plain_preprocessing(config: NetworkConfig, dataset: str) -> catalogue.Preprocessing:
+    channels = config.in_channels
+    scans = isinstance(config, SdcUNetConfig)
+    if channels not in ((len(nifti.MODALITIES),) if scans else (1, 3)):
+        raise ValueError(f"in_channels must be 1 or 3 for images and 4 for MRI, not {channels}")
+    if scans:
+        return brats.MriPreprocessing()
+    if config.input_size > MAX_INPUT_SIZE:
+        raise ValueError(f"input_size may be at most {MAX_INPUT_SIZE}, not {config.input_size}")
+    grey = channels == 1 or dataset in catalogue.GREY
+    return ImagePreprocessing(config.input_size, grey, (0.0,) * channels, (1.0,) * channels)
+
+
+def _open(settings: Settings, preprocessing: catalogue.Preprocessing) -> tuple[Data, str]:
+    data = catalogue.open_data(settings.source, preprocessing)
+    fingerprint = catalogue.fingerprint(data)
+    catalogue.hold_out(data, settings.val_fraction, settings.seed)
+    return data, fingerprint
+
+
+def _inherit(weights: dict[str, torch.Tensor], start: Checkpoint, classes: list[str]) -> None:
+    """Takes a checkpoint's weights, but for a last layer that scores other classes."""
+    for name in sorted(weights.keys() | start.model.keys()):
+        if name.startswith("classifier.") and classes != start.classes:
+            continue
+        ours, theirs = weights.get(name), start.model.get(name)
+        if ours is None or theirs is None or ours.shape != theirs.shape:
+            raise ValueError(f"the --init checkpoint is of another network: they differ at {name}")
+        weights[name] = theirs
+
+
+def new_run(flags: Mapping[str, Any], placement: Placement) -> tuple[Checkpoint, Data]:
+    """The checkpoint of a new run, before its first epoch."""
+    start = placement.from_first_rank(
+        lambda: load_checkpoint(flags["init"]) if "init" in flags else None
+    )
+    settings, config = new_settings(flags, (start.settings.model, start.config) if start else None)
+    preprocessing = _plain_preprocessing(config, settings.dataset)
+    data, fingerprint = _open(settings, preprocessing)
+    if "num_classes" in settings.options and config.num_classes != len(data.classes):
+        raise ValueError(
+            f"num_classes is {config.num_classes}, but the data has {len(data.classes)}"
+        )
+    config = dataclasses.replace(config, num_classes=len(data.classes))
+    torch.manual_seed(settings.seed)
+    weights = dict(create_model(config, fused=False).state_dict())
+    if start:
+        _inherit(weights, start, data.classes)
+
+    train = data.splits["train"]
+    samples = train.load()
+    if "batch_size" not in flags:
+        settings = settings.fitted_to(samples)
+    if isinstance(train, brats.CaseSplit):
+        preprocessing = brats.MriPreprocessing(enhancing_label=max(train.enhancing_labels or [4]))
+    elif isinstance(train, ImageSplit):
+        known = start.preprocessing if start else None
+        if isinstance(known, ImagePreprocessing) and len(known.mean) == config.in_channels:
+            preprocessing = dataclasses.replace(train.preprocessing, mean=known.mean, std=known.std)
+        else:
+            preprocessing = train.normalised() if settings.normalise else train.preprocessing
+        for split in data.splits.values():
+            assert isinstance(split, ImageSplit)
+            split.preprocessing = preprocessing
+    return Checkpoint(weights, config, data.classes, preprocessing, settings, fingerprint), data
+
+
+def resumed_run(checkpoint: Checkpoint, flags: Mapping[str, Any]) -> Data:
+    checkpoint.settings = resumed_settings(checkpoint.settings, flags)
+    if checkpoint.settings.epochs < len(checkpoint.history):
+        raise ValueError(f"this run has already trained for {len(checkpoint.history)} epochs")
+    data, fingerprint = _open(checkpoint.settings, checkpoint.preprocessing)
+    if (fingerprint, data.classes) != (checkpoint.fingerprint, checkpoint.classes):
+        raise ValueError(
+            f"the data in {checkpoint.settings.data} has changed since this run began; "
+            "start a new run from its weights with --init"
+        )
+    return data
