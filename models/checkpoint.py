@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import io
+import math
+import zipfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor, nn
 
 from .data.brats import MriPreprocessing
 from .data.catalogue import Preprocessing
+from .data.deep import FULL_RANGE
 from .data.images import ImagePreprocessing
-from .files import write_atomically
+from .errors import is_out_of_memory
 from .network import NetworkConfig
 from .registry import NETWORKS, create_model
 from .settings import Settings
 
-FORMAT = 1
+FORMAT = 2
+_FOLDER_ATTRIBUTE = 0x10
 _RECORDS: dict[str, type] = {
     kind.__name__: kind
     for kind in (
@@ -49,7 +54,7 @@ class Checkpoint:
         model.load_state_dict(self.model)
         return model.eval()
 
-    def save(self, path: Path) -> None:
+    def to_bytes(self) -> bytes:
         content: dict[str, Any] = {"format": FORMAT, **vars(self)}
         for name in "config", "preprocessing", "settings":
             record = content[name]
@@ -57,7 +62,87 @@ class Checkpoint:
         # Through memory, since torch.save hides why a write failed.
         buffer = io.BytesIO()
         torch.save(content, buffer)
-        write_atomically(path, buffer.getvalue())
+        return buffer.getvalue()
+
+
+class _UnusableError(Exception):
+    """Says what is wrong with a checkpoint that could be read."""
+
+
+def _read_archive(file: BinaryIO) -> dict[str, Any]:
+    """``torch.load`` checks no checksum, and skips an entry that is marked as a folder."""
+    with zipfile.ZipFile(file) as archive:
+        marked = any(entry.external_attr & _FOLDER_ATTRIBUTE for entry in archive.infolist())
+        if marked or archive.testzip():
+            raise zipfile.BadZipFile("an entry differs from what was saved")
+    file.seek(0)
+    return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def _migrate_format_1(content: dict[str, Any]) -> None:
+    """Format 1 read every deep image over the whole of 16 bits."""
+    if content["preprocessing"]["kind"] == ImagePreprocessing.__name__:
+        content["preprocessing"]["deep_range"] = FULL_RANGE
+
+
+def _check_tensors(found: Mapping[str, Any], wanted: Mapping[str, Tensor], what: str) -> None:
+    for name, expected in wanted.items():
+        tensor = found.get(name)
+        if not isinstance(tensor, Tensor):
+            raise _UnusableError(f"its {what} do not fit its network: they lack {name}")
+        if tensor.shape != expected.shape:
+            raise _UnusableError(
+                f"its {what} do not fit its network: "
+                f"{name} has shape {tuple(tensor.shape)}, not {tuple(expected.shape)}"
+            )
+        if tensor.is_floating_point() != expected.is_floating_point():
+            raise _UnusableError(f"its {what} hold {name} as {tensor.dtype}, not {expected.dtype}")
+        if not tensor.to(expected.dtype).isfinite().all():
+            raise _UnusableError(f"its {what} hold NaN or infinity in {name}")
+        if name.endswith("running_var") and (tensor < 0).any():
+            raise _UnusableError(f"its {what} hold a negative variance in {name}")
+    if extra := sorted(found.keys() - wanted.keys()):
+        raise _UnusableError(f"its {what} do not fit its network, which has no {extra[0]}")
+
+
+def _check_parts_agree(checkpoint: Checkpoint) -> None:
+    """A file that was edited and saved again has sound checksums, whatever it holds."""
+    config, preprocessing = checkpoint.config, checkpoint.preprocessing
+    with torch.random.fork_rng(devices=[]):
+        network = create_model(config, fused=False)
+    _check_tensors(checkpoint.model, network.state_dict(), "weights")
+    if checkpoint.optimizer:
+        parameters = dict(network.named_parameters())
+        (group,) = checkpoint.optimizer["param_groups"]
+        if len(group["params"]) != len(parameters):
+            raise _UnusableError("its optimiser's state is of another network")
+        names, states = list(parameters), checkpoint.optimizer["state"].items()
+        momenta = {names[index]: state["momentum_buffer"] for index, state in states}
+        _check_tensors(momenta, {name: parameters[name] for name in momenta}, "momenta")
+    if len(checkpoint.classes) != config.num_classes:
+        raise _UnusableError(
+            f"it names {len(checkpoint.classes)} classes, but scores {config.num_classes}"
+        )
+    if isinstance(preprocessing, ImagePreprocessing):
+        mean, std, (black, white) = preprocessing.mean, preprocessing.std, preprocessing.deep_range
+        sound = all(map(math.isfinite, (*mean, *std))) and min(std) > 0 and black < white
+        if not (sound and len(mean) == len(std) == config.in_channels):
+            raise _UnusableError(f"its network cannot take images through {preprocessing}")
+
+
+def _parse(content: dict[str, Any]) -> Checkpoint:
+    version = int(content.pop("format"))
+    if version == 1:
+        _migrate_format_1(content)
+    elif version != FORMAT:
+        raise _UnusableError(
+            f"it has format {version}, but this release reads formats 1 to {FORMAT}"
+        )
+    for name in "config", "preprocessing", "settings":
+        content[name] = _RECORDS[content[name].pop("kind")](**content[name])
+    checkpoint = Checkpoint(**content)
+    _check_parts_agree(checkpoint)
+    return checkpoint
 
 
 def load_checkpoint(path: str | Path) -> Checkpoint:
@@ -68,18 +153,12 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         if not saved:
             raise FileNotFoundError(f"{path} is not a run's folder: it has no best.pt or last.pt")
         path = saved[0]
-    refusal = f"{path} is damaged, or is not a checkpoint of sdc train"
     with path.open("rb") as file:
         try:
-            content = torch.load(file, map_location="cpu", weights_only=True)
-            version = int(content.pop("format"))
+            return _parse(_read_archive(file))
+        except _UnusableError as cause:
+            raise ValueError(f"cannot use {path}: {cause}") from None
         except Exception as error:  # Damaged archives and pickles raise nearly anything.
-            raise ValueError(refusal) from error
-    if version != FORMAT:
-        raise ValueError(f"{path} has format {version}, but this release reads format {FORMAT}")
-    try:
-        for name in "config", "preprocessing", "settings":
-            content[name] = _RECORDS[content[name].pop("kind")](**content[name])
-        return Checkpoint(**content)
-    except (AttributeError, KeyError, TypeError) as error:
-        raise ValueError(refusal) from error
+            if is_out_of_memory(error):
+                raise MemoryError(f"reading {path}") from error
+            raise ValueError(f"{path} is damaged, or is not a checkpoint of sdc train") from error

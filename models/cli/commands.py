@@ -6,25 +6,43 @@ import io
 import json
 import math
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
 import click
 
+from ..errors import is_out_of_memory
+
 INTERRUPTED = 130
 LARGEST_FLOAT32 = 3.4e38
+
+
+def _memory_message(error: Exception, ctx: click.Context) -> str:
+    # PyTorch's message starts with a place in its C++, and may go on with a stack.
+    detail = str(error).partition("\n")[0].rpartition("DefaultCPUAllocator: ")[2]
+    message = f"there is not enough memory ({detail or type(error).__name__})"
+    if ctx.invoked_subcommand == "train":
+        message += "; a smaller --batch-size, input_size or network needs less"
+    return message
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # For names that it cannot encode.
+        # Pillow warns of malformed tags, which do no harm, and of sizes within our own limit.
+        warnings.filterwarnings("ignore", module=r"PIL\.")
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
             raise
-        except (ValueError, OSError, FloatingPointError) as error:
-            raise click.ClickException(str(error)) from error
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise click.ClickException(_memory_message(error, ctx)) from error
+            if isinstance(error, ValueError | OSError | FloatingPointError):
+                raise click.ClickException(str(error)) from error
+            raise
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             ctx.exit(INTERRUPTED)
@@ -128,14 +146,13 @@ def evaluate(
     """Score a checkpoint on its own held-out data, or on other data."""
     from ..train.placement import launch
     from . import display
-    from .evaluate import choose_split
+    from .evaluate import choose_split, score
     from .guards import load_trained
 
     checkpoint, fused = load_trained(path), fused is not False
     name, items = choose_split(checkpoint, dataset, data, split)
     with launch(device or "auto") as placement:
-        model = placement.place_model(checkpoint.build(fused), fused)
-        scores = placement.evaluate(model, items, min(checkpoint.settings.batch_size, 128))
+        scores = score(checkpoint, items, placement, fused)
     line = f"{name}: {scores['count']} {items.item_name}  loss {scores['loss']:.4f}"
     if placement.rank == 0:
         text = f"{line}  {display.scores(scores)}"
@@ -180,7 +197,7 @@ def predict(
         results = segment(checkpoint, forward, inputs, out, force)
         headings = ["case", "mask", *(f"{region.upper()}, ml" for region in REGIONS)]
         rows = [
-            [shown(r["case"]), shown(r["mask"]), *(f"{r[f'{name}_ml']:.1f}" for name in REGIONS)]
+            [shown(r["case"]), shown(r["mask"]), *(f"{r[f'{name}_ml']:.4g}" for name in REGIONS)]
             for r in results
         ]
     else:

@@ -77,13 +77,14 @@ def banner(trainer: Trainer, out: Path) -> str:
         "model": f"{settings.model}{options}, {count_weights(trainer.model):,} weights",
         "data": f"{settings.data or settings.dataset}: {len(checkpoint.classes)} classes; "
         f"{sizes} {splits['train'].item_name}",
+        "unused": ", ".join(map(str, trainer.data.passed_over)),
         "recipe": f"{settings.epochs} epochs, batch {trainer.batch_size}, "
         f"lr {settings.lr:g} ({settings.schedule}), seed {settings.seed}",
         "back end": _back_end(trainer),
         "threads": f"{torch.get_num_threads()}" + (f" in each of {ranks} ranks" * (ranks > 1)),
         "output": str(out),
     }
-    return "\n".join(f"{name:9}{text}" for name, text in lines.items())
+    return "\n".join(f"{name:9}{text}" for name, text in lines.items() if text)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,17 @@
-"""``sdc eval``: finds the data that a checkpoint is scored on."""
+"""``sdc eval``: scores a checkpoint, on the data that it saw least of."""
 
 from __future__ import annotations
+
+import torch
 
 from ..checkpoint import Checkpoint
 from ..data import catalogue
 from ..data.split import Split
 from ..settings import relocated
+from ..train.placement import Placement
+from .guards import refuse_overflow
+
+MAX_BATCH_SIZE = 128
 
 
 def choose_split(
@@ -31,3 +37,12 @@ def choose_split(
         why = f"{source.data} has changed since training, and " if changed else ""
         raise ValueError(f"{why}there is no {name} split here, only {', '.join(data.splits)}")
     return name, data.splits[name]
+
+
+def score(
+    checkpoint: Checkpoint, split: Split, placement: Placement, fused: bool
+) -> dict[str, float]:
+    model = placement.place_model(checkpoint.build(fused), fused)
+    scores = placement.evaluate(model, split, min(checkpoint.settings.batch_size, MAX_BATCH_SIZE))
+    refuse_overflow(torch.tensor(scores["loss"]))
+    return scores

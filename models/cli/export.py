@@ -11,7 +11,7 @@ import torch
 from ..checkpoint import Checkpoint
 from ..data import brats
 from ..files import write_atomically
-from .guards import refuse_existing
+from .guards import refuse_existing, refuse_overflow
 
 EXPORT_TOLERANCE = 1e-4
 
@@ -46,10 +46,10 @@ def export_onnx(checkpoint: Checkpoint, out: Path, force: bool) -> float:
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     found = torch.from_numpy(session.run(None, {"input": x.numpy()})[0])
     with torch.no_grad():
-        wanted = model(x)
+        wanted = refuse_overflow(model(x))
     difference = float((found - wanted).norm() / wanted.norm())
     if not difference <= EXPORT_TOLERANCE:
         raise ValueError(f"the export differs from the model by {difference:.1e}, so was not saved")
     out.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(out, content)
+    write_atomically({out: content})
     return difference

@@ -1,8 +1,10 @@
-"""What ``eval``, ``predict`` and ``export`` all refuse."""
+"""What more than one subcommand refuses."""
 
 from __future__ import annotations
 
 from pathlib import Path
+
+from torch import Tensor
 
 from ..checkpoint import Checkpoint, load_checkpoint
 
@@ -18,3 +20,12 @@ def load_trained(path: Path) -> Checkpoint:
     if not checkpoint.history:
         raise ValueError(f"{path} is untrained: its run has not finished an epoch")
     return checkpoint
+
+
+def refuse_overflow(outputs: Tensor) -> Tensor:
+    """Weights that are all finite can still give NaN."""
+    if not outputs.isfinite().all():
+        raise FloatingPointError(
+            "the network's output is NaN or infinite: its weights or its inputs are far too large"
+        )
+    return outputs

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import gzip
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,20 +11,20 @@ import torch
 
 from ..checkpoint import Checkpoint
 from ..data import brats, nifti
-from ..data.decoding import read_images
 from ..data.folders import image_files
 from ..data.images import ImagePreprocessing
 from ..data.split import Forward
 from ..files import write_atomically
 from ..train.placement import Placement
-from .guards import refuse_existing
+from .guards import refuse_existing, refuse_overflow
 
 IMAGES_PER_BATCH = 64
 SLICES_PER_BATCH = 16
 
 
 def load_forward(checkpoint: Checkpoint, placement: Placement, fused: bool) -> Forward:
-    return functools.partial(placement.infer, placement.place_model(checkpoint.build(fused), fused))
+    model = placement.place_model(checkpoint.build(fused), fused)
+    return lambda inputs: refuse_overflow(placement.infer(model, inputs))
 
 
 def classify(
@@ -40,10 +38,10 @@ def classify(
         if not (found := image_files(given) if given.is_dir() else [given]):
             raise ValueError(f"{given} holds no images")
         paths += found
-    results = []
-    for start in range(0, len(paths), IMAGES_PER_BATCH):
-        batch = paths[start : start + IMAGES_PER_BATCH]
-        logits = forward(preprocessing(read_images(batch, preprocessing.size)))
+    results, batch_size = [], preprocessing.at_once(IMAGES_PER_BATCH)
+    for start in range(0, len(paths), batch_size):
+        batch = paths[start : start + batch_size]
+        logits = forward(preprocessing(preprocessing.read(batch)))
         chances, labels = logits.softmax(1).topk(min(top, len(checkpoint.classes)))
         for path, row, row_labels in zip(batch, chances.tolist(), labels.tolist(), strict=True):
             ranked = [
@@ -74,10 +72,9 @@ def segment(
         classes = torch.cat([forward(batch.float()).max(1).indices for batch in batches])
         content = nifti.mask_image(classes, volume.source, preprocessing.enhancing_label).to_bytes()
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, gzip.compress(content) if path.suffix.lower() == ".gz" else content)
-        voxel_ml = float(math.prod(volume.source.header.get_zooms()[:3])) / 1000
-        sizes = {
-            f"{r}_ml": int(brats.in_region(classes, r).sum()) * voxel_ml for r in brats.REGIONS
-        }
+        packed = gzip.compress(content) if path.suffix.lower() == ".gz" else content
+        write_atomically({path: packed})
+        voxels = {region: int(brats.in_region(classes, region).sum()) for region in brats.REGIONS}
+        sizes = {f"{region}_ml": count * volume.voxel_ml for region, count in voxels.items()}
         results.append({"case": str(case.folder), "mask": str(path), **sizes})
     return results

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich.console import Console
 
 from ..checkpoint import Checkpoint, load_checkpoint
@@ -17,23 +18,26 @@ from ..files import write_atomically
 from ..settings import Settings
 from ..train import run_folder
 from ..train.placement import choose_device, launch
+from ..train.run_folder import Metrics
 from ..train.start import new_run, resumed_run
 from ..train.trainer import Trainer
 from . import display
+from .guards import refuse_overflow
 
 SECONDS_BETWEEN_PLOTS = 30
 
 
-def _run_epochs(trainer: Trainer, out: Path, console: Console) -> None:
+def _run_epochs(trainer: Trainer, out: Path, best: Metrics | None, console: Console) -> None:
+    """``best`` is of the epoch that best.pt holds."""
     checkpoint, writes = trainer.checkpoint, trainer.placement.rank == 0
-    plotted = time.monotonic()
+    goal, plotted = trainer.data.splits["train"].goal, time.monotonic()
     if writes:
-        run_folder.save_epoch(out, checkpoint, best=False)
+        best = run_folder.save_epoch(out, checkpoint, best, goal)
     with display.progress_bar(console, trainer) as on_step:
-        while len(checkpoint.history) < checkpoint.settings.epochs:
+        while trainer.epochs_done < checkpoint.settings.epochs:
             metrics = trainer.run_epoch(on_step)
             if writes:
-                run_folder.save_epoch(out, checkpoint, best=metrics is trainer.best_epoch())
+                best = run_folder.save_epoch(out, checkpoint, best, goal)
                 if time.monotonic() - plotted > SECONDS_BETWEEN_PLOTS:
                     run_folder.save_curves(out, checkpoint.history)
                     plotted = time.monotonic()
@@ -43,19 +47,19 @@ def _run_epochs(trainer: Trainer, out: Path, console: Console) -> None:
 
 
 def _conclude(trainer: Trainer, out: Path, console: Console) -> None:
-    """Scores the chosen checkpoint on the test set, which has played no part until now."""
-    placement, best = trainer.placement, trainer.best_epoch()
-    name = "best.pt" if best else "last.pt"
-    result: dict[str, Any] = {"checkpoint": name, **(best or trainer.checkpoint.history[-1])}
+    """Reports on the chosen file as it is on disk. Only now is the test set scored."""
+    name = "best.pt" if "val" in trainer.data.splits else "last.pt"
+    chosen = trainer.placement.from_first_rank(lambda: load_checkpoint(out / name))
+    result: dict[str, Any] = {"checkpoint": name, **chosen.history[-1]}
     console.print(f"{out / name}: epoch {result['epoch']}  {display.scores(result, 'val ')}")
     if "test" in trainer.data.splits:
-        chosen = placement.from_first_rank(lambda: load_checkpoint(out / name))
         trainer.model.load_state_dict(chosen.model)
         test = trainer.evaluate("test")
+        refuse_overflow(torch.tensor(test["loss"]))
         result |= {f"test_{score}": value for score, value in test.items()}
         console.print(f"{display.scores(test, 'test ')} on {test['count']} images")
-    if placement.rank == 0:
-        write_atomically(out / "result.json", json.dumps(result, indent=2).encode())
+    if trainer.placement.rank == 0:
+        write_atomically({out / "result.json": json.dumps(result, indent=2).encode()})
 
 
 def run(flags: Mapping[str, Any], out: Path | None, resume: bool) -> None:
@@ -63,22 +67,22 @@ def run(flags: Mapping[str, Any], out: Path | None, resume: bool) -> None:
     with launch(flags.get("device", "auto")) as placement, contextlib.ExitStack() as stack:
         console = display.console(quiet=placement.rank > 0)
 
-        def open_folder() -> tuple[Path | None, Checkpoint | None]:
+        def open_folder() -> tuple[Path | None, Checkpoint | None, Metrics | None]:
             folder = out or (run_folder.latest_run() if resume else None)
             if folder is None:
-                return None, None
+                return None, None, None
             stack.enter_context(run_folder.claim(folder))
             if resume and (folder / "last.pt").exists():
-                return folder, load_checkpoint(folder / "last.pt")
+                return folder, *run_folder.load_run(folder)
             run_folder.refuse_old_run(folder)
-            return folder, None
+            return folder, None, None
 
         def make_folder(settings: Settings) -> Path:
             folder = run_folder.fresh_folder(f"{settings.model}-{settings.dataset}")
             stack.enter_context(run_folder.claim(folder))
             return folder
 
-        folder, checkpoint = placement.from_first_rank(open_folder)
+        folder, checkpoint, best = placement.from_first_rank(open_folder)
         if checkpoint:
             data = resumed_run(checkpoint, flags)
             console.print(f"resuming after epoch {len(checkpoint.history)}")
@@ -94,7 +98,7 @@ def run(flags: Mapping[str, Any], out: Path | None, resume: bool) -> None:
         folder = folder or placement.from_first_rank(lambda: make_folder(settings))
         console.print(display.banner(trainer, folder))
         try:
-            _run_epochs(trainer, folder, console)
+            _run_epochs(trainer, folder, best, console)
             _conclude(trainer, folder, console)
         except (KeyboardInterrupt, OSError):
             if (folder / "last.pt").exists():

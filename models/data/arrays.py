@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import gzip
 import pickle
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from ..errors import reading
 from .images import ImagePreprocessing, ImageSplit
 from .split import Data
 
@@ -19,14 +18,6 @@ FASHION_CLASSES = [
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 ]
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Damaged archives and pickles raise nearly anything.
-        raise ValueError(f"cannot read {path}: {error}") from error
 
 
 def _find(folder: Path, *names: str) -> Path:
@@ -74,9 +65,9 @@ def fashion_mnist(folder: Path, preprocessing: ImagePreprocessing) -> Data:
     for split, prefix in ("train", "train"), ("test", "t10k"):
         names = f"{prefix}-images-idx3-ubyte", f"{prefix}-labels-idx1-ubyte"
         images_path, labels_path = (_find(folder, name, f"{name}.gz") for name in names)
-        with _reading(images_path):
+        with reading(images_path):
             pixels = _read_idx(images_path, 3)[:, None]
-        with _reading(labels_path):
+        with reading(labels_path):
             labels = _checked_labels(_read_idx(labels_path, 1), len(pixels), len(data.classes))
         data.splits[split] = _split(pixels, labels, preprocessing)
     return data
@@ -123,14 +114,14 @@ def cifar(folder: Path, preprocessing: ImagePreprocessing, hundred: bool) -> Dat
         fine, meta = "", _find(folder, "batches.meta", "batches.meta.txt")
         files = {"train": [f"data_batch_{i}" for i in range(1, 6)], "test": ["test_batch"]}
     binary = meta.suffix == ".txt"
-    with _reading(meta):
+    with reading(meta):
         names = meta.read_bytes().split() if binary else _unpickle(meta)[f"{fine}label_names"]
         data = Data([_text(name) for name in names], {})
     for split, stems in files.items():
         batches = []
         for stem in stems:
             path = meta.with_name(f"{stem}.bin" if binary else stem)
-            with _reading(path):
+            with reading(path):
                 batches.append(_read_cifar_batch(path, fine, len(data.classes)))
         pixels, labels = (np.concatenate(parts) for parts in zip(*batches, strict=True))
         data.splits[split] = _split(pixels, labels, preprocessing)

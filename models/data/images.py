@@ -12,9 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .decoding import read_images
+from .deep import FULL_RANGE, Range
 from .split import Augmentation, Forward, Split, file_identity, held_out_count
 
 MAX_CACHED_BYTES = 2 << 30
+MAX_FLOAT_PIXELS = 1 << 22
 IMAGES_FOR_STATISTICS = 2048
 
 
@@ -36,6 +38,15 @@ class ImagePreprocessing:
     grey: bool
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    deep_range: Range = FULL_RANGE
+    """The values that become black and white, in a file of more than 8 bits a value."""
+
+    def read(self, paths: Sequence[Path]) -> Tensor:
+        return read_images(paths, self.size, self.deep_range)
+
+    def at_once(self, most: int) -> int:
+        """How many images to hold as floats together, where that number is free."""
+        return max(min(MAX_FLOAT_PIXELS // self.size**2, most), 1)
 
     def __call__(self, pixels: Tensor, augmentation: Augmentation | None = None) -> Tensor:
         """From (N, 1 or 3, H, W) bytes to a network's input."""
@@ -63,9 +74,12 @@ class ImageSplit(Split):
     def __len__(self) -> int:
         return len(self.labels)
 
+    @property
+    def unread_files(self) -> list[Path]:
+        return self.images if isinstance(self.images, list) else []
+
     def identities(self) -> list[str]:
-        names = map(file_identity, self.images) if isinstance(self.images, list) else ()
-        return [*names, str(self.labels.tolist())]
+        return [*map(file_identity, self.unread_files), str(self.labels.tolist())]
 
     def _images(self, items: Sequence[int]) -> Tensor | list[Path]:
         if isinstance(self.images, list):
@@ -74,7 +88,7 @@ class ImageSplit(Split):
 
     def _pixels(self, items: Sequence[int]) -> Tensor:
         images = self._images(items)
-        return read_images(images, self.preprocessing.size) if isinstance(images, list) else images
+        return self.preprocessing.read(images) if isinstance(images, list) else images
 
     def select(self, items: Sequence[int]) -> Self:
         return dataclasses.replace(self, images=self._images(items), labels=self.labels[items])
@@ -88,15 +102,18 @@ class ImageSplit(Split):
     def load(self) -> int:
         size = self.preprocessing.size
         if isinstance(self.images, list) and len(self) * 3 * size**2 <= MAX_CACHED_BYTES:
-            self.images = read_images(self.images, size)
+            self.images = self.preprocessing.read(self.images)
         return len(self)
 
     def normalised(self) -> ImagePreprocessing:
         """The preprocessing that gives each channel of these images mean 0 and deviation 1."""
-        step = -(-len(self) // IMAGES_FOR_STATISTICS)
-        x = self.preprocessing(self._pixels(range(0, len(self), step)))
-        std, mean = torch.std_mean(x, (0, 2, 3))
-        std = std.clamp_min(1 / 255)
+        items = torch.arange(0, len(self), -(-len(self) // IMAGES_FOR_STATISTICS))
+        sums = torch.zeros(2, len(self.preprocessing.mean), dtype=torch.float64)
+        for batch in items.split(self.preprocessing.at_once(len(items))):
+            x = self.preprocessing(self._pixels(batch.tolist())).double()
+            sums += torch.stack([x.sum((0, 2, 3)), x.square().sum((0, 2, 3))])
+        mean, square = sums / (len(items) * self.preprocessing.size**2)
+        std = (square - mean**2).clamp_min(1 / 255**2).sqrt()
         return dataclasses.replace(
             self.preprocessing, mean=tuple(mean.tolist()), std=tuple(std.tolist())
         )

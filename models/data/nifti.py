@@ -13,6 +13,7 @@ import torch
 from nibabel.orientations import apply_orientation, axcodes2ornt, io_orientation, ornt_transform
 from torch import Tensor
 
+from ..errors import reading
 from .split import visible_files
 
 MAX_VOXELS = 512**3
@@ -20,6 +21,8 @@ MODALITIES = ("flair", "t1", "t1ce", "t2")
 CLASSES = ["background", "necrotic core", "oedema", "enhancing tumour"]
 ENHANCING = 3
 
+_MILLIMETRES = {1: 1000.0, 2: 1.0, 3: 0.001}
+"""In each of NIfTI's units of length, by its code: the metre, the millimetre and the micron."""
 _SYNONYMS = {"t2f": "flair", "t1n": "t1", "t1c": "t1ce", "t1gd": "t1ce", "t2w": "t2", "segm": "seg"}
 _FILE_NAME = re.compile(r"(?:(.*)[-_.])?([^-_.]+)\.nii(?:\.gz)?", re.IGNORECASE)
 
@@ -32,6 +35,7 @@ class Volume(NamedTuple):
     enhancing_label: int | None
     source: Any
     """The first modality's NIfTI image, for its geometry."""
+    voxel_ml: float
 
 
 class Case(NamedTuple):
@@ -76,7 +80,7 @@ def find_cases(root: Path, labelled: bool) -> list[Case]:
 
 def _read_slices(path: Path) -> tuple[Tensor, np.ndarray, Any]:
     """A file's axial slices, their affine, and the image as it was stored."""
-    try:
+    with reading(path):
         source: Any = nibabel.load(path)
         if math.prod(source.shape) > MAX_VOXELS:
             raise ValueError(f"{source.shape} is over the limit of {MAX_VOXELS:,} voxels")
@@ -84,8 +88,6 @@ def _read_slices(path: Path) -> tuple[Tensor, np.ndarray, Any]:
         if image.ndim != 3:
             raise ValueError(f"its shape {source.shape} is not that of one volume")
         voxels = image.get_fdata(caching="unchanged", dtype=np.float32)
-    except Exception as error:  # Damaged files raise nearly anything.
-        raise ValueError(f"cannot read {path}: {error}") from error
     # Some tools mark the background with NaN.
     slices = torch.from_numpy(voxels.transpose(2, 0, 1).copy()).nan_to_num_(0, 0, 0)
     return slices, image.affine, source
@@ -111,17 +113,27 @@ def _classes(slices: Tensor, path: Path) -> tuple[Tensor, int | None]:
     return rounded.clamp_(max=ENHANCING).to(torch.uint8), next(iter(enhancing), None)
 
 
+def _stated_unit(source: Any) -> float | None:
+    """In millimetres. The field's higher bits are the unit of time."""
+    return _MILLIMETRES.get(int(source.header["xyzt_units"]) % 8)
+
+
 def read_case(case: Case, labelled: bool) -> Volume:
     paths = [case.files[part] for part in ((*MODALITIES, "seg") if labelled else MODALITIES)]
     parts = [_read_slices(path) for path in paths]
     first, first_affine, source = parts[0]
-    for path, (slices, affine, _) in zip(paths, parts, strict=True):
-        if slices.shape != first.shape or not np.allclose(affine, first_affine, atol=0.01):
+    # Tools often drop the unit, so a file with none takes that of the others.
+    unit = next(filter(None, (_stated_unit(image) for _, _, image in parts)), 1.0)
+    grid = first_affine[:3] * unit
+    for path, (slices, affine, image) in zip(paths, parts, strict=True):
+        own_grid = affine[:3] * (_stated_unit(image) or unit)
+        if slices.shape != first.shape or not np.allclose(own_grid, grid, atol=0.01 * min(unit, 1)):
             raise ValueError(f"{path} differs in shape or position from {paths[0]}")
     scans = [_standardised(parts[i][0], paths[i]) for i in range(len(MODALITIES))]
     labels, enhancing = _classes(parts[-1][0], paths[-1]) if labelled else (None, None)
+    voxel_ml = abs(float(np.linalg.det(grid[:, :3]))) / 1000
     # Half precision halves what training keeps on disk. Prediction sees the same values.
-    return Volume(torch.stack(scans, 1).half(), labels, enhancing, source)
+    return Volume(torch.stack(scans, 1).half(), labels, enhancing, source, voxel_ml)
 
 
 def mask_image(classes: Tensor, source: Any, enhancing_label: int) -> nibabel.Nifti1Image:

@@ -67,6 +67,8 @@ class Data(NamedTuple):
     classes: list[str]
     splits: dict[str, Split]
     """Any of "train", "val" and "test"."""
+    passed_over: Sequence[Path] = ()
+    """Folders of images, beside the splits, that are no part of the set."""
 
 
 def held_out_count(count: int, fraction: float) -> int:

@@ -12,8 +12,10 @@ from pathlib import Path
 
 import filelock
 
-from ..checkpoint import Checkpoint
+from ..checkpoint import Checkpoint, load_checkpoint
 from ..files import write_atomically
+
+Metrics = dict[str, float]
 
 RUNS = Path("runs")
 FILES = ("last.pt", "best.pt", "metrics.jsonl", "curves.png", "result.json")
@@ -54,16 +56,45 @@ def claim(folder: Path) -> Iterator[None]:
         yield
 
 
-def save_epoch(folder: Path, checkpoint: Checkpoint, best: bool) -> None:
-    """An epoch counts once last.pt has it. A run that dies sooner writes the same best.pt again."""
-    if best:
-        dataclasses.replace(checkpoint, optimizer=None, scaler=None).save(folder / "best.pt")
-    checkpoint.save(folder / "last.pt")
+def load_run(folder: Path) -> tuple[Checkpoint, Metrics | None]:
+    """The latest checkpoint, and the metrics of the epoch that best.pt holds."""
+    last, best_path = load_checkpoint(folder / "last.pt"), folder / "best.pt"
+    if not best_path.exists():
+        return last, None
+    try:
+        best = load_checkpoint(best_path)
+    except ValueError as error:
+        raise ValueError(f"{error}. Move it away to resume from last.pt alone") from error
+    same_run = (best.config, best.fingerprint) == (last.config, last.fingerprint)
+    if not (same_run and best.history and "val_loss" in best.history[-1]):
+        raise ValueError(f"{best_path} is not of this run. Move it away to resume from last.pt")
+    return last, best.history[-1]
+
+
+def save_epoch(
+    folder: Path, checkpoint: Checkpoint, best: Metrics | None, goal: str
+) -> Metrics | None:
+    """Takes and returns the metrics of the epoch that best.pt holds, as chosen by ``goal``.
+
+    last.pt is replaced first. If the run dies before best.pt follows, then last.pt has the best
+    weights, and they are copied when the resumed run saves the epoch again.
+    """
+
+    def merit(metrics: Metrics) -> tuple[float, ...]:
+        return metrics[goal], -metrics["val_loss"], -metrics["epoch"]
+
+    contents = {folder / "last.pt": checkpoint.to_bytes()}
+    latest = checkpoint.history[-1] if checkpoint.history else {}
+    if goal in latest and (best is None or merit(latest) >= merit(best)):
+        best, weights_only = latest, dataclasses.replace(checkpoint, optimizer=None, scaler=None)
+        contents[folder / "best.pt"] = weights_only.to_bytes()
     lines = "".join(json.dumps(metrics) + "\n" for metrics in checkpoint.history)
-    write_atomically(folder / "metrics.jsonl", lines.encode())
+    contents[folder / "metrics.jsonl"] = lines.encode()
+    write_atomically(contents, outdated=[folder / "result.json"])
+    return best
 
 
-def save_curves(folder: Path, history: Sequence[dict[str, float]]) -> None:
+def save_curves(folder: Path, history: Sequence[Metrics]) -> None:
     from matplotlib.figure import Figure  # Slow to import, so not before the first epoch.
 
     figure = Figure(figsize=(9, 3.5), layout="constrained")
@@ -84,6 +115,6 @@ def save_curves(folder: Path, history: Sequence[dict[str, float]]) -> None:
         axes.grid(alpha=0.3)
         if axes.lines:
             axes.legend()
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=110)
-    write_atomically(folder / "curves.png", picture.getvalue())
+    plot = io.BytesIO()
+    figure.savefig(plot, format="png", dpi=110)
+    write_atomically({folder / "curves.png": plot.getvalue()})

@@ -10,6 +10,7 @@ import torch
 
 from ..checkpoint import Checkpoint, load_checkpoint
 from ..data import brats, catalogue, nifti
+from ..data.decoding import measure_deep_range
 from ..data.images import ImagePreprocessing, ImageSplit
 from ..data.split import Data
 from ..network import NetworkConfig
@@ -34,8 +35,10 @@ def _plain_preprocessing(config: NetworkConfig, dataset: str) -> catalogue.Prepr
     return ImagePreprocessing(config.input_size, grey, (0.0,) * channels, (1.0,) * channels)
 
 
-def _open(settings: Settings, preprocessing: catalogue.Preprocessing) -> tuple[Data, str]:
-    data = catalogue.open_data(settings.source, preprocessing)
+def _open(
+    settings: Settings, preprocessing: catalogue.Preprocessing, classes: list[str] | None = None
+) -> tuple[Data, str]:
+    data = catalogue.open_data(settings.source, preprocessing, classes)
     fingerprint = catalogue.fingerprint(data)
     catalogue.hold_out(data, settings.val_fraction, settings.seed)
     return data, fingerprint
@@ -50,6 +53,25 @@ def _inherit(weights: dict[str, torch.Tensor], start: Checkpoint, classes: list[
         if ours is None or theirs is None or ours.shape != theirs.shape:
             raise ValueError(f"the --init checkpoint is of another network: they differ at {name}")
         weights[name] = theirs
+
+
+def _fit_image_preprocessing(
+    data: Data, normalise: bool, known: catalogue.Preprocessing | None
+) -> ImagePreprocessing:
+    """Gives every split the same preprocessing. ``known`` is that of ``--init``."""
+    splits = {name: split for name, split in data.splits.items() if isinstance(split, ImageSplit)}
+    train = splits["train"]
+    files = [path for split in splits.values() for path in split.unread_files]
+    deep_range = measure_deep_range(files, train.preprocessing.size)
+    fitted = train.preprocessing = dataclasses.replace(train.preprocessing, deep_range=deep_range)
+    train.load()
+    if isinstance(known, ImagePreprocessing) and len(known.mean) == len(fitted.mean):
+        fitted = dataclasses.replace(fitted, mean=known.mean, std=known.std)
+    elif normalise:
+        fitted = train.normalised()
+    for split in splits.values():
+        split.preprocessing = fitted
+    return fitted
 
 
 def new_run(flags: Mapping[str, Any], placement: Placement) -> tuple[Checkpoint, Data]:
@@ -71,20 +93,14 @@ def new_run(flags: Mapping[str, Any], placement: Placement) -> tuple[Checkpoint,
         _inherit(weights, start, data.classes)
 
     train = data.splits["train"]
-    samples = train.load()
-    if "batch_size" not in flags:
-        settings = settings.fitted_to(samples)
     if isinstance(train, brats.CaseSplit):
+        train.load()
         preprocessing = brats.MriPreprocessing(enhancing_label=max(train.enhancing_labels or [4]))
-    elif isinstance(train, ImageSplit):
+    else:
         known = start.preprocessing if start else None
-        if isinstance(known, ImagePreprocessing) and len(known.mean) == config.in_channels:
-            preprocessing = dataclasses.replace(train.preprocessing, mean=known.mean, std=known.std)
-        else:
-            preprocessing = train.normalised() if settings.normalise else train.preprocessing
-        for split in data.splits.values():
-            assert isinstance(split, ImageSplit)
-            split.preprocessing = preprocessing
+        preprocessing = _fit_image_preprocessing(data, settings.normalise, known)
+    if "batch_size" not in flags:
+        settings = settings.fitted_to(train.load())
     return Checkpoint(weights, config, data.classes, preprocessing, settings, fingerprint), data
 
 
@@ -92,8 +108,8 @@ def resumed_run(checkpoint: Checkpoint, flags: Mapping[str, Any]) -> Data:
     checkpoint.settings = resumed_settings(checkpoint.settings, flags)
     if checkpoint.settings.epochs < len(checkpoint.history):
         raise ValueError(f"this run has already trained for {len(checkpoint.history)} epochs")
-    data, fingerprint = _open(checkpoint.settings, checkpoint.preprocessing)
-    if (fingerprint, data.classes) != (checkpoint.fingerprint, checkpoint.classes):
+    data, fingerprint = _open(checkpoint.settings, checkpoint.preprocessing, checkpoint.classes)
+    if fingerprint != checkpoint.fingerprint:
         raise ValueError(
             f"the data in {checkpoint.settings.data} has changed since this run began; "
             "start a new run from its weights with --init"

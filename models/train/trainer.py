@@ -154,12 +154,3 @@ class Trainer:
         checkpoint.scaler = self.scaler.state_dict()
         checkpoint.history.append(metrics)
         return metrics
-
-    def best_epoch(self) -> dict[str, float] | None:
-        """The metrics of the epoch that did best on validation data, if there is any."""
-        if "val" not in self.data.splits or not self.checkpoint.history:
-            return None
-        goal = self.data.splits["val"].goal
-        return max(
-            self.checkpoint.history, key=lambda metrics: (metrics[goal], -metrics["val_loss"])
-        )

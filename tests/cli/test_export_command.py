@@ -24,6 +24,7 @@ def test_export_matches_and_carries_what_inference_needs(monkeypatch):
     notes = session.get_modelmeta().custom_metadata_map
     assert json.loads(notes["classes"]) == list(COLOURS)
     assert json.loads(notes["preprocessing"])["size"] == 8
+    assert json.loads(notes["preprocessing"])["deep_range"] == [0, 65535]
 
     assert "--force" in refused("export", "colours.pt")
     monkeypatch.setattr(export, "EXPORT_TOLERANCE", -1)

@@ -4,9 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import sdc_models
 import torch
-from commands import SDC, TINY, refused, run, write_pictures
+from commands import FORMAT_1, SDC, TINY, refused, run, saved, write_pictures
 
 from sdc_kernels.cpu import isa
 
@@ -40,3 +41,40 @@ def test_a_folder_with_no_trained_weights_is_refused():
     assert "in epoch 1" in refused("train", *TINY, *diverging)
     for command in ["eval", "run"], ["predict", "run", "pictures"], ["export", "run"]:
         assert "run is untrained" in refused(*command)
+
+
+def allocate_too_much(*_, **__):
+    torch.empty(1 << 60, dtype=torch.uint8)
+
+
+def out_of_memory(*_, **__):
+    raise MemoryError
+
+
+@pytest.mark.parametrize(
+    ("target", "failure", "cause"),
+    [
+        ("sdc_models.train.trainer.Trainer._step", allocate_too_much, "--batch-size"),
+        ("sdc_models.data.decoding._resized", out_of_memory, ".png"),
+        ("torch.load", allocate_too_much, "checkpoint_format_1.pt"),
+    ],
+)
+def test_too_little_memory_is_named_as_the_cause(train, monkeypatch, target, failure, cause):
+    monkeypatch.setattr(target, failure)
+    message = refused(*train, "--init", FORMAT_1)
+    assert "not enough memory" in message and cause in message and "damaged" not in message
+
+
+def test_a_network_too_large_for_memory_is_named():
+    assert "not enough memory" in refused("models", "resnet50_cifar", f"-owidth={10**15}")
+
+
+def test_weights_that_overflow_give_no_score_or_probability():
+    content = saved(FORMAT_1)
+    for name, tensor in content["model"].items():
+        if name.endswith("weight"):
+            tensor.fill_(1e30)
+    torch.save(content, "huge.pt")
+    write_pictures(Path("pictures"), 1)
+    for command in ["predict", "huge.pt", "pictures"], ["eval", "huge.pt", "--data=pictures"]:
+        assert "output is NaN or infinite" in refused(*command, "--json")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from commands import (
+    COLOURS,
     TINY,
     assert_same_bits,
     invoke,
@@ -27,7 +28,7 @@ def test_digits_are_the_default_and_are_learnt(in_scratch_folder, monkeypatch):
     assert 0.8 < metrics(folder)[-1]["accuracy"] <= 1
     assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
     assert "images/s" in output and "100%" in output and "fused on" in output
-    assert saved(folder / "last.pt")["format"] == 1
+    assert saved(folder / "last.pt")["format"] == 2
     assert saved(folder / "best.pt")["classes"] == list("0123456789")
 
 
@@ -82,3 +83,9 @@ def test_ctrl_c_leaves_a_run_that_resumes(train, monkeypatch):
 def test_a_folder_whose_name_is_not_utf8(tmp_path):
     folder = write_pictures(tmp_path / os.fsdecode(b"caf\xe9"), 2)
     assert "caf" in run("train", *TINY, "--data", folder, "--out", tmp_path / "run", "--epochs=1")
+
+
+def test_a_folder_that_is_no_part_of_the_set_is_named(train):
+    for folder in "train", "val", "spare":
+        write_pictures(Path("set", folder), 2, {"new": (9, 9, 9)} if folder == "spare" else COLOURS)
+    assert f"unused   {Path('set/spare').resolve()}\n" in run(*train, "--dataset=set", "--epochs=1")

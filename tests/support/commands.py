@@ -20,6 +20,7 @@ from sdc_models.train.trainer import Trainer
 
 SDC = [sys.executable, "-m", "sdc_models"]
 FORMAT_1 = Path(__file__).parents[1] / "cli/checkpoint_format_1.pt"
+RUN_FORMAT_1 = Path(__file__).parents[1] / "models/run_format_1"
 AS_IS = ImagePreprocessing(32, False, (0.0,) * 3, (1.0,) * 3)
 TINY_OPTIONS = ["widths=6,12", "repeats=1,1", "strides=1,2", "stem_width=6", "input_size=8"]
 TINY = [*(f"--option={option}" for option in TINY_OPTIONS), "--device=cpu"]
@@ -87,7 +88,7 @@ def write_pictures(root, count=10, colours=COLOURS):
     return root
 
 
-def write_case(folder, shape=(13, 18, 5), enhancing=4, affine=None, modern=False):
+def write_case(folder, shape=(13, 18, 5), enhancing=4, affine=None, modern=False, unit=0):
     """An MRI case whose FLAIR, divided by 100, is one more than its class. Returns its labels."""
     classes = np.zeros(shape, np.uint8)
     classes[2:9, 3:12, 1:4], classes[3:7, 4:9, 1:3], classes[4:6, 5:7, 2] = 2, 3, 1
@@ -100,6 +101,7 @@ def write_case(folder, shape=(13, 18, 5), enhancing=4, affine=None, modern=False
     folder.mkdir(parents=True)
     for part, voxels in zip(parts, volumes, strict=True):
         image = nibabel.Nifti1Image(voxels, np.eye(4) if affine is None else affine)
+        image.header.set_xyzt_units(unit, "sec")
         nibabel.save(image, folder / f"{folder.name}{part}.nii.gz")
     return labels
 
@@ -128,3 +130,14 @@ def unaugmented(split):
 
 def sizes(data):
     return {name: len(split) for name, split in data.splits.items()}
+
+
+def write_deep_pictures(root, bits):
+    """A dim and a bright class, as 16-bit PGM files, whose sizes no library can change."""
+    for name, level in ("dim", 40), ("bright", 160):
+        (root / name).mkdir(parents=True)
+        for index in range(10):
+            values = (level + (np.arange(64) * 37 + index * 11) % 80) << (bits - 8)
+            content = b"P5 8 8 65535\n" + values.astype(">u2").tobytes()
+            (root / name / f"{index}.pgm").write_bytes(content)
+    return root

@@ -2,12 +2,15 @@
 
 import re
 import struct
+import threading
+import time
 import zlib
 
 import numpy as np
 import pytest
 from commands import load, write_pictures
 from PIL import Image
+from sdc_models.data import decoding, deep
 from sdc_models.data.decoding import read_image
 
 
@@ -71,12 +74,47 @@ def test_a_damaged_image_is_named(tmp_path, kept):
         load(None, tmp_path).splits["train"].load()
 
 
-def test_a_huge_image_is_refused_from_its_header(tmp_path):
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize(
+    ("size", "subject"),
+    [((60000, 60000), "it"), ((12000, 12000), "12000x12000"), ((1, 5_000_000), ".*32x5000000,")],
+)
+def test_a_huge_image_is_refused_from_its_header(tmp_path, size, subject):
     picture().save(path := tmp_path / "huge.png")
     content = path.read_bytes()
-    header = b"IHDR" + struct.pack(">2I", 60000, 60000) + content[24:29]
+    header = b"IHDR" + struct.pack(">2I", *size) + content[24:29]
     path.write_bytes(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:])
-    with pytest.raises(
-        ValueError, match=r"huge\.png: 60000x60000 is over the limit of 128,000,000"
-    ):
+    with pytest.raises(ValueError, match=rf"huge\.png: {subject} is over the limit of 128,000,000"):
         read_image(path, 32)
+
+
+def test_pillows_own_size_limit_is_left_alone(tmp_path, monkeypatch):
+    picture().save(tmp_path / "small.png")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 5000)
+    read_image(tmp_path / "small.png", 32)
+    assert Image.MAX_IMAGE_PIXELS == 5000
+
+
+def test_images_are_decoded_together_only_while_their_pixels_fit(tmp_path, monkeypatch):
+    picture().save(tmp_path / "small.png")
+    monkeypatch.setattr(decoding, "MAX_PIXELS", 2 * 32 * 32 + 1)
+    resized, pair, under_way, counts = decoding._resized, threading.Barrier(2), [], []
+
+    def in_pairs(*arguments):
+        under_way.append(arguments)
+        pair.wait(timeout=30)
+        time.sleep(0.01)  # For a third to join, if it can.
+        counts.append(len(under_way))
+        under_way.pop()
+        return resized(*arguments)
+
+    monkeypatch.setattr(decoding, "_resized", in_pairs)
+    pixels = decoding.read_images([tmp_path / "small.png"] * 8, 32, deep.FULL_RANGE)
+    assert max(counts) == 2
+    np.testing.assert_array_equal(pixels[7, 0], picture())
+
+
+def test_transparency_is_the_same_in_strips(tmp_path, monkeypatch):
+    monkeypatch.setattr(deep, "PIXELS_PER_STRIP", 100)
+    with_clear_corner("RGBA").quantize(4).save(tmp_path / "clear.png")
+    np.testing.assert_array_equal(read_image(tmp_path / "clear.png", 32)[..., 0], picture())

@@ -4,9 +4,9 @@ import itertools
 import unicodedata
 
 import pytest
-from commands import load, sizes, unaugmented, write_pictures
+from commands import AS_IS, load, sizes, unaugmented, write_pictures
 from PIL import Image
-from sdc_models.data.catalogue import hold_out
+from sdc_models.data.catalogue import Source, hold_out, open_data
 
 
 def test_cinic_keeps_its_three_splits(tmp_path):
@@ -79,3 +79,50 @@ def test_labels_follow_names_and_unknown_classes_are_named(tmp_path):
     write_pictures(tmp_path / "Validation", 1, {"pink": (200, 99, 99)})
     with pytest.raises(ValueError, match=r"pink.0\.png is of class 'pink'"):
         load(None, tmp_path)
+
+
+def lay_out(root, folders):
+    for folder in folders.split():
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (2, 2)).save(root / folder / "0.png")
+    return root
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "bus/day bus/night car/day car/night train/day train/night",
+        "bus car train/day train/night",
+        "bus/day bus/night test/day test/night train/day train/night",
+        "bus test/a test/b train/c train/d",
+        "bus test_tube/a test_tube/b train_station/c train_station/d",
+        "bus train test/a",
+    ],
+)
+def test_a_layout_with_two_readings_is_refused(tmp_path, folders):
+    with pytest.raises(ValueError, match=r"can be read two ways: .* a class beside bus"):
+        load(None, lay_out(tmp_path, folders))
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes", "counts", "unused"),
+    [
+        ("bus car train", "bus car train", {"train": 3}, ""),
+        ("bus train train/night", "bus train", {"train": 3}, ""),
+        ("bus/a car/a test/a test/b", "bus car test", {"train": 4}, ""),
+        ("train/test train/train val/train", "test train", {"train": 2, "val": 1}, ""),
+        ("train/a train/b test/a new", "a b", {"train": 2, "test": 1}, "new"),
+        ("train/a train/b seg_test/a", "a b", {"train": 2}, "seg_test"),
+        ("train/a train/b test", "a b", {"train": 2}, "test"),
+    ],
+)
+def test_a_layout_with_one_reading(tmp_path, folders, classes, counts, unused):
+    data = load(None, lay_out(tmp_path, folders))
+    assert (data.classes, sizes(data)) == (classes.split(), counts)
+    assert [folder.name for folder in data.passed_over] == unused.split()
+
+
+@pytest.mark.parametrize(("classes", "count"), [(["bus", "train"], 3), (["day", "night"], 2)])
+def test_a_trained_networks_classes_settle_the_reading(tmp_path, classes, count):
+    root = lay_out(tmp_path, "bus train/day train/night")
+    assert sizes(open_data(Source("folder", str(root)), AS_IS, classes)) == {"train": count}

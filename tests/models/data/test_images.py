@@ -1,5 +1,6 @@
 """Batches of images."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from commands import load, unaugmented, write_pictures
@@ -26,3 +27,11 @@ def test_augmentation_draws_every_padded_crop_and_its_mirror():
         augmentation = Augmentation(1, flip, torch.Generator().manual_seed(0))
         drawn = preprocessing(pixels.expand(300, -1, -1, -1), augmentation)
         assert torch.equal(drawn.unique(dim=0), torch.stack(expected).unique(dim=0))
+
+
+def test_statistics_gathered_in_small_batches_are_those_of_the_whole(tmp_path, monkeypatch):
+    split = load(None, write_pictures(tmp_path, 3)).splits["train"]
+    std, mean = torch.std_mean(unaugmented(split)[0], (0, 2, 3), correction=0)
+    monkeypatch.setattr(images, "MAX_FLOAT_PIXELS", 2 * 32 * 32)
+    found = split.normalised()
+    assert (*found.mean, *found.std) == pytest.approx([*mean.tolist(), *std.tolist()], rel=1e-5)

@@ -8,7 +8,7 @@ import nibabel
 import numpy as np
 import pytest
 from commands import write_case
-from sdc_models.data import brats
+from sdc_models.data import brats, nifti
 
 
 def replace_with(voxels, affine=None):
@@ -43,3 +43,20 @@ def test_a_faulty_case_is_named(tmp_path, part, damage, message):
     with pytest.raises(ValueError, match=message) as error:
         brats.brats(tmp_path).splits["train"].load()
     assert f"case_{part}.nii.gz" in str(error.value)
+
+
+def rewrite(path, side, unit):
+    image = nibabel.Nifti1Image(nibabel.load(path).get_fdata(), np.diag([side, side, side, 1]))
+    image.header.set_xyzt_units(unit)
+    nibabel.save(image, path)
+
+
+def test_the_files_of_a_case_are_compared_in_millimetres(tmp_path):
+    write_case(tmp_path / "case", affine=np.diag([0.002, 0.002, 0.002, 1]), unit="meter")
+    rewrite(tmp_path / "case/case_t1.nii.gz", 2, "mm")
+    rewrite(tmp_path / "case/case_seg.nii.gz", 0.002, "unknown")
+    (case,) = nifti.find_cases(tmp_path, labelled=True)
+    assert nifti.read_case(case, labelled=True).voxel_ml == pytest.approx(0.008)
+    rewrite(tmp_path / "case/case_t2.nii.gz", 0.001, "meter")
+    with pytest.raises(ValueError, match=r"case_t2\.nii\.gz differs in shape or position"):
+        nifti.read_case(case, labelled=True)

@@ -4,14 +4,17 @@ import errno
 import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from commands import (
     COLOURS,
+    RUN_FORMAT_1,
     SDC,
     assert_same_bits,
     invoke,
@@ -107,3 +110,48 @@ def test_a_full_disk_stops_the_run_and_leaves_the_last_good_checkpoint(train, mo
     assert not list(Path("run").glob("*.partial"))
     run("train", "--resume", "--out=run")
     assert_same_bits(Path("run"), Path("whole"))
+
+
+def assert_result_describes_best(folder):
+    result = json.loads((folder / "result.json").read_text())
+    assert result == {"checkpoint": "best.pt", **saved(folder / "best.pt")["history"][-1]}
+
+
+@pytest.mark.parametrize("room", range(3), ids=["last.pt", "best.pt", "metrics.jsonl"])
+def test_a_disk_that_fills_within_an_epochs_files_keeps_the_earlier_best(train, monkeypatch, room):
+    fills = mock.Mock(side_effect=[*[None] * room, OSError(errno.ENOSPC, "No space left")])
+    with monkeypatch.context() as patch:
+        on_step(patch, 5, lambda _: patch.setattr(os, "fsync", fills))
+        message = refused(*train, "--out=run")
+    assert f"{['last.pt', 'best.pt', 'metrics.jsonl'][room]}: No space left" in message
+    assert [len(saved(f"run/{name}.pt")["history"]) for name in ("last", "best")] == [1, 1]
+    run("train", "--resume", "--out=run", "--epochs=1")
+    assert_result_describes_best(Path("run"))
+
+
+def test_a_result_does_not_outlive_the_epoch_that_it_describes(train, monkeypatch):
+    run(*train, "--out=run", "--epochs=1")
+    on_step(monkeypatch, 4, mock.Mock(side_effect=KeyboardInterrupt))
+    invoke("train", "--resume", "--out=run", "--epochs=3", status=130)
+    assert len(saved("run/best.pt")["history"]) == 2
+    assert not Path("run/result.json").exists()
+
+
+def test_a_best_that_is_ahead_of_last_is_kept_and_described(train):
+    """Release 0.1.1 left this when the disk filled between the two."""
+    run(*train, "--out=run", "--epochs=1")
+    run(*train, "--out=longer", "--epochs=2")
+    shutil.copy("longer/best.pt", "run")
+    run("train", "--resume", "--out=run")
+    assert Path("run/best.pt").read_bytes() == Path("longer/best.pt").read_bytes()
+    assert len(saved("run/best.pt")["history"]) == 2
+    assert_result_describes_best(Path("run"))
+
+
+def test_a_run_resumes_once_a_foreign_best_is_moved_away(train):
+    run(*train, "--out=run", "--epochs=1")
+    shutil.copy(RUN_FORMAT_1 / "best.pt", "run")
+    assert "best.pt is not of this run" in refused("train", "--resume", "--out=run")
+    Path("run/best.pt").unlink()
+    run("train", "--resume", "--out=run")
+    assert_result_describes_best(Path("run"))

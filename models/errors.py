@@ -1,0 +1,35 @@
+"""Telling a lack of memory from a damaged file."""
+
+import contextlib
+import errno
+from collections.abc import Iterator
+from pathlib import Path
+
+# PyTorch, Python's threads and the dynamic loader have no exception class for it.
+_OUT_OF_MEMORY = (
+    "can't allocate memory",
+    "out of memory",
+    "bad_alloc",
+    "Storage size calculation overflowed",
+    "can't start new thread",
+    "failed to map segment",
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, RuntimeError | ImportError):
+        return any(words in str(error) for words in _OUT_OF_MEMORY)
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    return isinstance(error, MemoryError)
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Names the file in whatever goes wrong."""
+    try:
+        yield
+    except Exception as error:  # Decoders, archives and pickles raise nearly anything.
+        if is_out_of_memory(error):
+            raise MemoryError(f"reading {path}") from error
+        raise ValueError(f"cannot read {path}: {error}") from error
