@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 
 import torch
 import triton
 from torch import Tensor
 
+from ..chain.analysis import link_macs, slot_size, trains_fixed_statistics
 from ..chain.call import Call, is_channels_last
 from ..chain.ops import Conv
-from ..chain.shapes import Shape, slot_shape
-from .backward import Backward, plan_backward
-from .forward import plan_forward
-from .launch import ALIGNMENT, INTERPRETED
-from .planner import Setting, is_depthwise, memory_format
-from .program import Program
+from ..chain.shapes import Shape
+from .plan.backward import BackwardPlan, plan_backward
+from .plan.forward import plan_forward
+from .plan.interpreter_tiling import InterpreterTiling
+from .plan.planner import Setting, Tf32, is_depthwise, memory_format
+from .plan.tiling import Tiling
+
+# An older Triton cannot even import the kernels, and every call is declined before it needs them.
+_TRITON_IS_TOO_OLD = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6)
+if not _TRITON_IS_TOO_OLD:
+    from .launch import ALIGNMENT, INTERPRETED
+    from .program import Program
 
 _DTYPES = {torch.float32, torch.float16, torch.bfloat16}
 _MOST_ELEMENTS = 2**30
@@ -27,30 +33,29 @@ _MACS_PER_ELEMENT = 256
 """About where an H100's tensor cores take as long over 16-bit elements as its memory does."""
 
 
-class Plans:
+class Programs:
     """The programs for one call, with its inputs in one set of layouts."""
 
     def __init__(self, setting: Setting) -> None:
         call = setting.call
         self.setting = setting
-        self.backwards: dict[tuple[bool | None, ...], Backward] = {}
+        self.backwards: dict[tuple[bool | None, ...], tuple[Program, BackwardPlan]] = {}
         # A backward pass from every output reads all that any other would, and so decides what
         # the forward pass saves.
         if call.differentiable:
             self.backward((call.channels_last,) * len(call.chain.outputs))
-        self.forward = plan_forward(setting)
+        self.forward = Program(plan_forward(setting), call.device)
 
-    def backward(self, channels_last: tuple[bool | None, ...]) -> Backward:
+    def backward(self, channels_last: tuple[bool | None, ...]) -> tuple[Program, BackwardPlan]:
         if channels_last not in self.backwards:
-            self.backwards[channels_last] = plan_backward(self.setting, channels_last)
+            plan = plan_backward(self.setting, channels_last)
+            self.backwards[channels_last] = Program(plan.program, self.setting.call.device), plan
         return self.backwards[channels_last]
-
-    def programs(self) -> list[Program]:
-        return [self.forward, *(plan.program for plan in self.backwards.values())]
 
 
 def describe() -> str:
-    return f"Triton {triton.__version__}" + (", interpreted" if INTERPRETED else "")
+    interpreted = not _TRITON_IS_TOO_OLD and INTERPRETED
+    return f"Triton {triton.__version__}" + (", interpreted" if interpreted else "")
 
 
 @functools.cache
@@ -65,20 +70,20 @@ def _device_problem(device: torch.device) -> str | None:
 
 
 def _call_problem(call: Call) -> str | None:
-    chain = call.chain
     if others := {*call.dtypes, *call.tensor_dtypes} - _DTYPES:
         return f"there are no kernels for {others.pop()}"
-    for slot, needed in zip(chain.slots, call.needs_grad[chain.inputs :], strict=True):
-        if needed and slot.role in ("mean", "variance"):
-            return f"a norm's {slot.role} needs a gradient"
+    if trains_fixed_statistics(call):
+        return "a norm's mean or variance needs a gradient"
     sizes = [max(n, c) * h * w for n, c, h, w in call.shapes]
-    sizes += [math.prod(slot_shape(chain, call.shapes, slot)) for slot in chain.slots]
+    sizes += [slot_size(call, slot) for slot in call.chain.slots]
     if max(sizes) > _MOST_ELEMENTS:
         return "an image, one channel's batch or a weight has over 2^30 elements"
     return None
 
 
 def cannot_serve(call: Call) -> str | None:
+    if _TRITON_IS_TOO_OLD:
+        return f"the kernels need Triton 3.6 or later, not {triton.__version__}"
     if "triton problem" not in call.plans:
         call.plans["triton problem"] = _device_problem(call.device) or _call_problem(call)
     return call.plans["triton problem"]
@@ -94,12 +99,10 @@ def _is_bound_by_arithmetic(op: Conv, source: Shape) -> bool:
 
 def _expected_loss(call: Call) -> str | None:
     work = dense = 0
-    for value, link in enumerate(call.chain.links, call.chain.inputs):
-        if isinstance(op := link.op, Conv):
-            source = call.shapes[link.sources[0]]
-            macs = math.prod(call.shapes[value]) * source.channels // op.groups * op.kernel**2
+    for link, macs in zip(call.chain.links, link_macs(call), strict=True):
+        if isinstance(link.op, Conv):
             work += macs
-            dense += macs if _is_bound_by_arithmetic(op, source) else 0
+            dense += macs if _is_bound_by_arithmetic(link.op, call.shapes[link.sources[0]]) else 0
     return "over a quarter of its arithmetic is in large dense convs" if 4 * dense > work else None
 
 
@@ -114,22 +117,30 @@ def _dense(x: Tensor, channels_last: bool) -> Tensor:
     return x.clone() if x.data_ptr() % ALIGNMENT else x
 
 
-def prepare(call: Call, operands: Sequence[Tensor]) -> tuple[Plans, list[Tensor]]:
-    """The plans, and the operands as their kernels read them."""
+def _tf32_switches() -> Tf32:
+    if torch.version.hip:
+        return Tf32(conv=False, linear=False)
+    conv = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+    return Tf32(conv=conv == "tf32", linear=torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def prepare(call: Call, operands: Sequence[Tensor]) -> tuple[Programs, list[Tensor]]:
+    """The programs, and the operands as their kernels read them."""
     inputs, tensors = operands[: call.chain.inputs], operands[call.chain.inputs :]
-    layouts = tuple(map(is_channels_last, inputs))
-    precision = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
-    tf32 = precision == "tf32" and not torch.version.hip
+    layouts, tf32 = tuple(map(is_channels_last, inputs)), _tf32_switches()
     key = "triton", layouts, tf32
     if key not in call.plans:
         dtypes = tuple(operand.dtype for operand in operands)
-        call.plans[key] = Plans(Setting(call, dtypes, layouts, tf32))
+        # Nothing runs on the meta device, whose launches are those that a GPU would get.
+        interpreted = INTERPRETED and call.device.type != "meta"
+        tiling = InterpreterTiling() if interpreted else Tiling()
+        call.plans[key] = Programs(Setting(call, dtypes, layouts, tf32, interpreted, tiling))
     return call.plans[key], [*map(_dense, inputs, layouts), *(t.contiguous() for t in tensors)]
 
 
 def forward(call: Call, operands: Sequence[Tensor]) -> tuple[list[Tensor], Tensor, Tensor]:
-    plans, given = prepare(call, operands)
-    statistics, saved, *outputs = plans.forward.run(given)
+    programs, given = prepare(call, operands)
+    statistics, saved, *outputs = programs.forward.run(given)
     return outputs, statistics, saved
 
 
@@ -140,15 +151,15 @@ def backward(
     saved: Tensor,
     grad_outputs: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
-    plans, given = prepare(call, operands)
+    programs, given = prepare(call, operands)
     given += statistics.contiguous(), _dense(saved, channels_last=False)
     layouts = tuple(None if g is None else is_channels_last(g) for g in grad_outputs)
     for value, grad, layout in zip(call.chain.outputs, grad_outputs, layouts, strict=True):
         if grad is not None:
             given.append(_dense(grad.to(call.dtypes[value]), bool(layout)))
-    plan = plans.backward(layouts)
+    program, plan = programs.backward(layouts)
     grads: list[Tensor | None] = [None] * len(operands)
-    for index, grad in zip(plan.operands, plan.program.run(given), strict=True):
+    for index, grad in zip(plan.operands, program.run(given), strict=True):
         grads[index] = grad
     for index in plan.unreached:
         grads[index] = torch.zeros_like(given[index])

@@ -1,4 +1,4 @@
-"""A planned pass: launches in order, over tensors that are known only by their place in a list."""
+"""A planned pass, ready to run: it allocates its tensors, compiles once and launches in order."""
 
 from __future__ import annotations
 
@@ -6,29 +6,16 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
-from .launch import INTERPRETED, Buffer, Launch, Variant
+from . import triton_private
+from .launch import INTERPRETED, Launch, Variant
+from .plan.launches import Fresh, ProgramPlan
 
-_CACHE_LINE = 128
-_SCRATCH = -1
 _compiled: dict[tuple[torch.device, Variant], Any] = {}
-
-
-def padded(nbytes: int) -> int:
-    return -(-nbytes // _CACHE_LINE) * _CACHE_LINE
-
-
-class Fresh(NamedTuple):
-    """A tensor that a pass allocates."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    layout: torch.memory_format = torch.contiguous_format
 
 
 def allocate(wanted: Sequence[Fresh], device: torch.device) -> list[Tensor]:
@@ -43,39 +30,18 @@ def allocate(wanted: Sequence[Fresh], device: torch.device) -> list[Tensor]:
     return tensors
 
 
-def _place_scratch(launches: Sequence[Launch]) -> int:
-    """Gives offsets to the scratch buffers, sharing memory between those that never meet."""
-    lives: dict[Buffer, tuple[int, int]] = {}
-    for time, launch in enumerate(launches):
-        for buffer in launch.buffers():
-            if buffer.slot is None:
-                lives[buffer] = lives.get(buffer, (time, time))[0], time
-    placed: list[Buffer] = []
-    for buffer in sorted(lives, key=lambda buffer: -buffer.nbytes):
-        first, last = lives[buffer]
-        rivals = [b for b in placed if lives[b][0] <= last and first <= lives[b][1]]
-        for rival in sorted(rivals, key=lambda rival: rival.offset):
-            if rival.offset < buffer.offset + buffer.nbytes:
-                buffer.offset = max(buffer.offset, padded(rival.offset + rival.nbytes))
-        buffer.slot = _SCRATCH
-        placed.append(buffer)
-    return max((padded(buffer.offset + buffer.nbytes) for buffer in placed), default=0)
-
-
 class Program:
     """Its tensors are those given to ``run``, then the fresh ones, then the scratch memory."""
 
-    def __init__(
-        self, launches: Sequence[Launch], fresh: Sequence[Fresh], device: torch.device
-    ) -> None:
-        self.launches, self.device = launches, device
-        self.fresh = [*fresh, Fresh((_place_scratch(launches),), torch.uint8)]
+    def __init__(self, plan: ProgramPlan, device: torch.device) -> None:
+        self.launches = [Launch(launch) for launch in plan.launches]
+        self.fresh, self.device = plan.fresh, device
 
     @functools.cached_property
     def _steps(self) -> list[tuple[Callable[..., None], Callable[[Sequence[int]], Any]]]:
         variants = [launch.variant() for launch in self.launches]
         missing = [v for v in dict.fromkeys(variants) if (self.device, v) not in _compiled]
-        target = triton.runtime.driver.active.get_current_target()
+        target = triton_private.current_target()
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             kernels = pool.map(lambda variant: variant.compile(target), missing)
             _compiled.update(zip([(self.device, v) for v in missing], kernels, strict=True))
@@ -98,6 +64,6 @@ class Program:
 
     def enqueue(self, tensors: Sequence[Tensor]) -> None:
         addresses = [tensor.data_ptr() for tensor in tensors]
-        stream = triton.runtime.driver.active.get_current_stream(self.device.index)
+        stream = triton_private.current_stream(self.device.index)
         for kernel, bind in self._steps:
             kernel(*bind(addresses), stream=stream)

@@ -1,22 +1,40 @@
-"""The named tuples that kernels take.
+"""The named tuples that planners fill in and kernels take.
 
-A field holds a ``Buffer`` in a plan and a pointer in a kernel. A field that is None or a
-``tl.constexpr`` is settled at compile time, so what a launch does not use costs nothing.
+A field holds a ``Buffer`` in a plan and a pointer in a kernel. A field that is None is settled at
+compile time, so what a launch does not use costs nothing.
+
+Every other compile-time constant goes in one of ``CONSTANT_RECORDS``, which hold nothing else.
+Triton 3.6 may fix a nested tuple's type while it is half filled in, and the constants that are
+still missing then read as None. A tuple of only constants has its final type from the start.
 """
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import triton.language as tl
+from ..chain.analysis import Window
+
+Path = tuple[int, ...]
+"""Where an argument is: its index among a launch's arguments, then in each tuple around it."""
 
 
-def given(argument: Any) -> Any:
-    """``is not None`` for kernels. Triton 3.6 fails on that test of a tuple that holds None."""
-    return tl.constexpr(
-        (argument.value if type(argument) is tl.constexpr else argument) is not None
-    )
+def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Everything within nested tuples that is not itself a tuple."""
+    if isinstance(node, tuple):
+        for index, child in enumerate(node):
+            yield from leaves(child, (*path, index))
+    else:
+        yield path, node
 
 
-setattr(given, tl.core.TRITON_BUILTIN, True)
+class MapLayout(NamedTuple):
+    channels_last: bool
+
+
+class NamedActivation(NamedTuple):
+    name: str
+
+
+CONSTANT_RECORDS = MapLayout, NamedActivation, Window
 
 
 class Maps(NamedTuple):
@@ -24,7 +42,7 @@ class Maps(NamedTuple):
 
     data: Any
     channels: int
-    channels_last: Any
+    layout: MapLayout
 
 
 class Normalizer(NamedTuple):
@@ -75,7 +93,7 @@ class Sink(NamedTuple):
     """(channels, parts, 2): each part's sums of g and of ``g * (raw - mean)``."""
 
 
-class Piece(NamedTuple):
+class GemmSource(NamedTuple):
     """The input channels of a convolution that one stored value holds."""
 
     value: Any
@@ -87,8 +105,16 @@ class Piece(NamedTuple):
     """(groups, width): the place of each within its group."""
 
 
+class Grouping(NamedTuple):
+    """A convolution's number of groups, and the input and output channels of each."""
+
+    groups: int
+    inputs: int
+    outputs: int
+
+
 class Geometry(NamedTuple):
-    """A window that slides over input maps. Its last four fields are compile-time constants."""
+    """A window that slides over input maps."""
 
     batch: int
     height: int
@@ -97,10 +123,7 @@ class Geometry(NamedTuple):
     out_height: int
     out_width: int
     out_area: int
-    kernel: Any
-    stride: Any
-    top: Any
-    left: Any
+    window: Window
 
 
 class NormTotals(NamedTuple):

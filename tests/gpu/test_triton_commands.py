@@ -5,17 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import sdc_models
 
-pytest.importorskip("triton")
-
-BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks" / "gpu"
 
 
 def test_rehearsal_checks_and_times_every_kind_of_workload(tmp_path):
     out = tmp_path / "results.json"
-    command = [sys.executable, BENCHMARKS / "gpu.py", "--rehearse", "--seconds", "7200"]
+    command = [sys.executable, BENCHMARKS / "run.py", "--rehearse", "--seconds", "7200"]
     done = subprocess.run([*command, "--out", out], capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr + out.read_text()
     results = json.loads(out.read_text())["results"]
@@ -28,7 +25,7 @@ def test_rehearsal_checks_and_times_every_kind_of_workload(tmp_path):
 def test_sdcnet_s_trains_in_under_two_fifths_of_eagers_memory(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.delenv("SDC_KERNELS_POISON")
-    from gpu_counts import compare
+    from counts import compare
 
     model = sdc_models.create_model("sdcnet_s", fused=False)
     eager, ours = compare(model, (128, 3, 32, 32), input_grad=False)

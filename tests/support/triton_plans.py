@@ -8,6 +8,7 @@ import re
 import sys
 
 import chains
+import pytest
 import torch
 from chains import BATCH, RELU, SILU, depthwise
 from harness import random_operands
@@ -15,8 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from sdc_kernels.chain.call import describe_call
 from sdc_kernels.chain.ops import Activation, Chain, Conv, Gate, Link, Mean, Pool, Upsample
-from sdc_kernels.gpu import executor
-from sdc_kernels.gpu.launch import spilled_bytes
+from sdc_kernels.gpu import executor, triton_private
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -24,6 +24,8 @@ TARGETS = {
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+on_triton = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 
 
 def launches(chain, size, dtype=torch.float32, layout=torch.contiguous_format, trained=True):
@@ -34,8 +36,9 @@ def launches(chain, size, dtype=torch.float32, layout=torch.contiguous_format, t
         t.to(dtype).requires_grad_(trained and role not in ("mean", "variance"))
         for t, role in zip(operands, roles, strict=True)
     ]
-    plans, _ = executor.prepare(describe_call(chain, operands), operands)
-    return [launch for program in plans.programs() for launch in program.launches]
+    programs, _ = executor.prepare(describe_call(chain, operands), operands)
+    passes = [programs.forward, *(program for program, _ in programs.backwards.values())]
+    return [launch for program in passes for launch in program.launches]
 
 
 def every_kernel(dtype):
@@ -65,6 +68,12 @@ def every_option(dtype):
     ]
 
 
+def spilled_bytes(kernel):
+    if "amdgcn" in kernel.asm:
+        return int(re.findall(r"\.private_segment_fixed_size:\s+(\d+)", kernel.asm["amdgcn"])[0])
+    return triton_private.stack_bytes(kernel)
+
+
 def compile_all(suite, target, dtype):
     # Only NVIDIA's compiler is ever given TF32.
     planned = []
@@ -85,5 +94,6 @@ def compile_all(suite, target, dtype):
 
 
 if __name__ == "__main__":
-    suite, target, dtype = sys.argv[1:]
-    print(json.dumps(list(compile_all(globals()[suite], TARGETS[target], DTYPES[dtype]))))
+    suite, target, *dtypes = sys.argv[1:]
+    found = {d: list(compile_all(globals()[suite], TARGETS[target], DTYPES[d])) for d in dtypes}
+    print(json.dumps(found))

@@ -5,23 +5,31 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
-from ..chain.call import Call
-from ..chain.ops import Conv, Gate, Gather, Link, Mean, Op, Pool, Role, Slot, Upsample
-from ..chain.shapes import Shape, channel_origins, padding_of
-from . import channels, tiling
+from ...chain.analysis import Window, pixel_count, slot_size, window_of
+from ...chain.call import Call
+from ...chain.ops import Conv, Gate, Gather, Link, Mean, Op, Pool, Role, Slot, Upsample
+from ...chain.shapes import Shape, channel_origins
+from ..records import (
+    GemmSource,
+    Geometry,
+    Grouping,
+    MapLayout,
+    Maps,
+    NamedActivation,
+    Normalizer,
+    Result,
+    Value,
+)
+from . import channels
 from .channels import Strand
-from .channelwise import channelwise_forward, mean_forward
-from .depthwise import depthwise_forward
-from .grouped import grouped_forward
-from .launch import INTERPRETED, Area, Buffer, Launch
-from .program import Fresh, Program
-from .records import Geometry, Maps, Normalizer, Piece, Result, Value
+from .launches import Area, Buffer, Fresh, LaunchPlan, ProgramPlan
+from .scratch import place_scratch
+from .tiling import LARGEST_DEPTHWISE_KERNEL, LARGEST_DEPTHWISE_STRIDE, Tiling, blocks
 
 
 def is_depthwise(op: Op, source: Shape) -> bool:
@@ -29,8 +37,8 @@ def is_depthwise(op: Op, source: Shape) -> bool:
     return (
         isinstance(op, Conv)
         and op.groups == source.channels
-        and op.kernel <= tiling.LARGEST_DEPTHWISE_KERNEL
-        and op.stride <= tiling.LARGEST_DEPTHWISE_STRIDE
+        and op.kernel <= LARGEST_DEPTHWISE_KERNEL
+        and op.stride <= LARGEST_DEPTHWISE_STRIDE
     )
 
 
@@ -42,14 +50,9 @@ def op_name(op: Op | None) -> str:
 
 
 def geometry(source: Shape, result: Shape, op: Op | None = None) -> Geometry:
-    window = 1, 1, 0, 0
-    if isinstance(op, Conv | Pool):
-        top, left = padding_of(op, source.height)[0], padding_of(op, source.width)[0]
-        window = op.kernel, op.stride, top, left
-    elif isinstance(op, Upsample):
-        window = op.factor, op.factor, 0, 0
+    window = window_of(op, source) if op else Window()
     # Only a tile that reads its own pixels can load vectors.
-    area = Area if window == (1, 1, 0, 0) else int
+    area = Area if window == Window() else int
     return Geometry(
         source.batch,
         source.height,
@@ -58,16 +61,23 @@ def geometry(source: Shape, result: Shape, op: Op | None = None) -> Geometry:
         result.height,
         result.width,
         area(result.height * result.width),
-        *map(tl.constexpr, window),
+        window,
     )
 
 
 def any_channels_last(*maps: Maps) -> bool:
-    return any(each.channels_last.value for each in maps)
+    return any(each.layout.channels_last for each in maps)
 
 
 def memory_format(channels_last: bool) -> torch.memory_format:
     return torch.channels_last if channels_last else torch.contiguous_format
+
+
+class Tf32(NamedTuple):
+    """Which float32 gemms may round their operands to TF32."""
+
+    conv: bool
+    linear: bool
 
 
 @dataclass
@@ -79,7 +89,9 @@ class Setting:
     """Of the operands."""
     channels_last: tuple[bool, ...]
     """Of the inputs."""
-    tf32: bool
+    tf32: Tf32
+    interpreted: bool
+    tiling: Tiling
     saved: dict[tuple[str, int], Maps] = field(default_factory=dict)
     """What the backward pass reads from the forward pass, by kind and value."""
     saved_bytes: int = 0
@@ -90,11 +102,11 @@ class Planner:
 
     def __init__(self, setting: Setting, given: int) -> None:
         self.setting, self.call, self.chain = setting, setting.call, setting.call.chain
-        self.shapes = self.call.shapes
+        self.shapes, self.tiling = self.call.shapes, setting.tiling
         self.statistics_slot = len(setting.dtypes)
         self.saved_slot = self.statistics_slot + 1
         self.origins = channel_origins(self.chain, self.shapes)
-        self.launches: list[Launch] = []
+        self.launches: list[LaunchPlan] = []
         self.fresh: list[Fresh] = []
         self._given = given
         self._slots = {slot: i for i, slot in enumerate(self.chain.slots, self.chain.inputs)}
@@ -110,11 +122,13 @@ class Planner:
             for link in self.chain.links
         )
 
-    def program(self) -> Program:
-        return Program(self.launches, self.fresh, self.call.device)
+    def program(self) -> ProgramPlan:
+        launches = [launch.without_drafts() for launch in self.launches]
+        scratch = Fresh((place_scratch(launches),), torch.uint8)
+        return ProgramPlan(launches, [*self.fresh, scratch])
 
-    def launch(self, kernel: Any, grid: tuple[int, int], *arguments: Any, **constants: Any) -> None:
-        self.launches.append(Launch(kernel, grid, *arguments, **constants))
+    def launch(self, kernel: str, grid: tuple[int, int], *arguments: Any, **constants: Any) -> None:
+        self.launches.append(LaunchPlan(kernel, grid, arguments, constants))
 
     def add_fresh(self, fresh: Fresh) -> int:
         self.fresh.append(fresh)
@@ -141,7 +155,7 @@ class Planner:
         buffer = Buffer(dtype or self.call.dtypes[value], math.prod(shape), slot)
         if channels_last is None:
             channels_last = self.inner_channels_last
-        return Maps(buffer, shape.channels, tl.constexpr(channels_last and shape.channels > 1))
+        return Maps(buffer, shape.channels, MapLayout(channels_last and shape.channels > 1))
 
     def operand_index(self, value: int, role: Role) -> int | None:
         return self._slots.get(Slot(value - self.chain.inputs, role))
@@ -151,17 +165,8 @@ class Planner:
         index = self.operand_index(value, role)
         if index is None:
             return None
-        return Buffer(self.setting.dtypes[index], self.tensor_size(value, role), index, 0, False)
-
-    def tensor_size(self, value: int, role: Role) -> int:
-        link, size = self.link(value), self.shapes[value].channels
-        if role == "weight" and isinstance(link.op, Conv):
-            size *= self.shapes[link.sources[0]].channels // link.op.groups * link.op.kernel**2
-        return size
-
-    def samples(self, value: int) -> int:
-        shape = self.shapes[value]
-        return shape.batch * shape.height * shape.width
+        size = slot_size(self.call, Slot(value - self.chain.inputs, role))
+        return Buffer(self.setting.dtypes[index], size, index, aligned=False)
 
     def normalizer(self, value: int) -> Normalizer | None:
         norm = self.link(value).norm
@@ -177,7 +182,7 @@ class Planner:
                 Buffer(torch.float32, widths[place], self.statistics_slot, 4 * first, False)
                 for first in (start, start + sum(widths))
             )
-            correction = 1 - 1 / self.samples(value)
+            correction = 1 - 1 / pixel_count(self.shapes[value])
         scale, shift = self.tensor(value, "scale"), self.tensor(value, "shift")
         return Normalizer(mean, variance, scale, shift, float(norm.eps), correction)
 
@@ -192,7 +197,7 @@ class Planner:
 
     def _finishing(self, value: int, raw: Maps) -> Value:
         activation = self.link(value).activation
-        name = tl.constexpr(activation.name) if activation else None
+        name = NamedActivation(activation.name) if activation else None
         return Value(raw, self.normalizer(value), name)
 
     def raw(self, value: int) -> Maps:
@@ -203,32 +208,36 @@ class Planner:
         raw = self.raw(value)
         return Value(raw) if self.is_stored_finished(value) else self._finishing(value, raw)
 
-    def dot_math(self, value: int) -> str:
+    def dot_math(self, value: int, op: Conv) -> str:
         dtype = self.call.dtypes[value]
         if dtype == torch.float16:
             return "fp16"
         if dtype == torch.bfloat16:
             # The interpreter multiplies bfloat16 matrices as if they held integers.
-            return "ieee" if INTERPRETED else "bf16"
-        return "tf32" if self.setting.tf32 else "ieee"
+            return "ieee" if self.setting.interpreted else "bf16"
+        tf32 = self.setting.tf32.linear if op.linear else self.setting.tf32.conv
+        return "tf32" if tf32 else "ieee"
 
-    def takes_large_tiles(self, value: int, *maps: Maps) -> bool:
-        """Scalar loads need registers for every address, and so does a product in full fp32."""
+    def takes_large_tiles(self, value: int, op: Conv, *maps: Maps) -> bool:
+        """Scalar loads need registers for every address, and so does a gemm in full fp32."""
         area = self.geometry(value).area
         vectors = isinstance(area, Area) and area.divisor > 1 and not any_channels_last(*maps)
-        return vectors and self.dot_math(value) != "ieee"
+        return vectors and self.dot_math(value, op) != "ieee"
 
     def geometry(self, value: int) -> Geometry:
         link = self.link(value)
         return geometry(self.shapes[link.sources[0]], self.shapes[value], link.op)
 
-    def piece(self, strand: Strand, groups: int, group_in: int, value: Value | None) -> Piece:
-        if strand.channels[0] == tuple(range(groups * group_in)):
-            return Piece(value, group_in, None, None)
-        width, *tables = channels.by_group(strand, groups, group_in)
-        return Piece(
-            value, width, *(channels.on_device(tuple(t), self.call.device) for t in tables)
-        )
+    def grouping(self, value: int, op: Conv) -> Grouping:
+        source = self.shapes[self.link(value).sources[0]]
+        return Grouping(op.groups, source.channels // op.groups, op.channels // op.groups)
+
+    def gemm_source(self, strand: Strand, grouping: Grouping, value: Value | None) -> GemmSource:
+        if strand.channels[0] == tuple(range(grouping.groups * grouping.inputs)):
+            return GemmSource(value, grouping.inputs, None, None)
+        width, *tables = channels.by_group(strand, grouping.groups, grouping.inputs)
+        on_device = (channels.on_device(tuple(table), self.call.device) for table in tables)
+        return GemmSource(value, width, *on_device)
 
     def depthwise_tables(self, strand: Strand, multiplier: int) -> tuple[Any, Any, int]:
         """For each output channel of a strand, itself and its source channel; and their count."""
@@ -249,7 +258,7 @@ class Planner:
         elif is_depthwise(link.op, self.shapes[link.sources[0]]):
             parts = self._depthwise(value, link.op, result)
         else:
-            parts = self._grouped(value, link.op, result)
+            parts = self._gemm(value, link.op, result)
         if moments:
             moments.size = 3 * raw.channels * parts
         return moments, parts
@@ -265,62 +274,62 @@ class Planner:
         shape = geometry(self.shapes[sources[0]], self.shapes[value], op)
         strands = self.strands(sources)
         layout = any_channels_last(result.value.raw, *map(self.raw, strands[0].values))
-        tile = tiling.channelwise(layout, windowed=isinstance(op, Pool))
+        tile = self.tiling.channelwise(layout, windowed=isinstance(op, Pool))
         positions = shape.batch * (tile.pixels if isinstance(op, Mean) else shape.out_area)
-        _, parts = tile.grid(result.value.raw.channels, positions)
+        _, parts = self.tiling.grid(tile, result.value.raw.channels, positions)
         for strand in strands:
             values = tuple(map(self.value, strand.values))
             tables = tuple(map(self.table, strand.channels))
             count = len(strand.positions)
-            grid = tiling.blocks(count, tile.channels), parts
+            grid = blocks(count, tile.channels), parts
             common = self.table(strand.positions), count, result
             if isinstance(op, Mean):
-                self.launch(mean_forward, grid, *values, *tables, *common, shape, **tile.constants)
+                self.launch(
+                    "mean_forward", grid, *values, *tables, *common, shape, **tile.constants
+                )
             else:
                 arguments = values, tables, *common, winners, shape
                 constants = {"SOURCES": len(sources), "OP": op_name(op), **tile.constants}
-                self.launch(channelwise_forward, grid, *arguments, **constants)
+                self.launch("channelwise_forward", grid, *arguments, **constants)
         return parts
 
     def _depthwise(self, value: int, op: Conv, result: Result) -> int:
         shape, strands = self.geometry(value), self.strands(self.link(value).sources)
         layout = any_channels_last(self.raw(strands[0].values[0]))
-        tile = tiling.depthwise(op.kernel, op.stride, layout)
-        cells = shape.batch * tiling.blocks(shape.out_height, tile.rows) * shape.out_width
-        _, parts = tile.grid(op.channels, cells)
+        tile = self.tiling.depthwise(op.kernel, op.stride, layout)
+        cells = shape.batch * blocks(shape.out_height, tile.rows) * shape.out_width
+        _, parts = self.tiling.grid(tile, op.channels, cells)
         for strand in strands:
             table, source_table, count = self.depthwise_tables(strand, op.channels // op.groups)
             self.launch(
-                depthwise_forward,
-                (tiling.blocks(count, tile.channels), parts),
+                "depthwise_forward",
+                (blocks(count, tile.channels), parts),
                 *(self.value(strand.values[0]), source_table, table, count),
                 *(self.tensor(value, "weight"), self.tensor(value, "bias"), result, shape),
                 **tile.constants,
             )
         return parts
 
-    def _grouped(self, value: int, op: Conv, result: Result) -> int:
-        sources, shape = self.link(value).sources, self.geometry(value)
-        group_in = self.shapes[sources[0]].channels // op.groups
-        group_out = op.channels // op.groups
-        pieces = tuple(
-            self.piece(strand, op.groups, group_in, self.value(strand.values[0]))
-            for strand in self.strands(sources)
+    def _gemm(self, value: int, op: Conv, result: Result) -> int:
+        shape, grouping = self.geometry(value), self.grouping(value, op)
+        sources = tuple(
+            self.gemm_source(strand, grouping, self.value(strand.values[0]))
+            for strand in self.strands(self.link(value).sources)
         )
-        large = self.takes_large_tiles(value, result.value.raw, *(p.value.raw for p in pieces))
-        depth = max(piece.width for piece in pieces) * op.kernel**2
-        tile = tiling.over_channels(group_out, depth, large)
-        across = op.groups * tiling.blocks(group_out, tile.rows)
-        parts = tiling.parts(tiling.blocks(self.samples(value), tile.columns), across)
+        large = self.takes_large_tiles(value, op, result.value.raw, *(s.value.raw for s in sources))
+        depth = max(source.width for source in sources) * op.kernel**2
+        tile = self.tiling.over_channels(grouping.outputs, depth, large)
+        across = op.groups * blocks(grouping.outputs, tile.rows)
+        parts = self.tiling.parts(blocks(pixel_count(self.shapes[value]), tile.columns), across)
         self.launch(
-            grouped_forward,
+            "gemm_forward",
             (across, parts),
-            *(pieces, self.tensor(value, "weight"), self.tensor(value, "bias"), result, shape),
-            *(group_in, group_out),
-            PIECES=len(pieces),
+            *(sources, self.tensor(value, "weight"), self.tensor(value, "bias"), result),
+            *(shape, grouping),
+            SOURCES=len(sources),
             CHANNELS=tile.rows,
             PIXELS=tile.columns,
             DEPTH=tile.depth,
-            MATH=self.dot_math(value),
+            MATH=self.dot_math(value, op),
         )
         return parts

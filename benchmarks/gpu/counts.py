@@ -18,7 +18,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import sdc_kernels as sk
-from sdc_kernels.gpu import tiling
 from sdc_kernels.gpu.program import Program
 
 _FREE = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view"}
@@ -63,7 +62,7 @@ def count(model: nn.Module, x: Tensor) -> Counts:
         counter.moved += sum(b.nbytes for launch in program.launches for b in launch.buffers())
         return run(program, given)
 
-    with sk.use_backend("triton"), mock.patch.object(tiling, "COARSE", False):
+    with sk.use_backend("triton"):
         grad = torch.empty_like(model(x))
         with Counter() as counter, mock.patch.object(Program, "run", counted_run):
             model(x).backward(grad)

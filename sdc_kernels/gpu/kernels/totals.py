@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
+from ..records import NormTotals, WeightTotals
 from .indexing import channel_block, tile_count
-from .records import NormTotals, WeightTotals, given
-from .stages import affine, inverse_deviation, per_channel
+from .optional import given
+from .prologues import affine, inverse_deviation, per_channel
 
 
 @triton.jit

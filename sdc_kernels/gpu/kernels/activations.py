@@ -1,7 +1,16 @@
 """Every activation that the kernels know. A new one is one more branch here."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
+
+
+class Activated(NamedTuple):
+    """The compiler drops whichever goes unused."""
+
+    y: tl.tensor
+    slope: tl.tensor
 
 
 @triton.jit
@@ -11,8 +20,7 @@ def _clamp(x: tl.tensor, low: tl.constexpr, high: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tuple:
-    """The activation and its slope. The compiler drops whichever goes unused."""
+def activate(x: tl.tensor, NAME: tl.constexpr) -> Activated:
     if NAME == "RELU":
         y = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
         slope = tl.where(x <= 0, 0.0, 1.0)
@@ -33,4 +41,4 @@ def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tuple:
         tl.static_assert(NAME == "HARDSIGMOID", "this activation has no kernel")
         y = _clamp(x + 3, 0.0, 6.0) * (1 / 6)
         slope = tl.where((x > -3) & (x < 3), 1 / 6, 0.0)
-    return y, slope
+    return Activated(y, slope)

@@ -26,17 +26,27 @@ from typing import Any
 import gpu_worker
 import torch
 import triton
-from gpu_checkout import ROOT
+from checkout import ROOT
 from gpu_workloads import OPS, REHEARSAL, WORKLOADS, Workload
 
 PREPARING_SHARE = 0.62
 OUR_PROCESSES = 4
 PEERS = "eager", "compiled"
-TEST_FILES = [f"tests/test_{name}.py" for name in ("triton_on_gpu", "executors", "cases", "triton")]
+ON_GPU = "tests/gpu/test_triton_on_gpu.py"
+TEST_PATHS = [
+    ON_GPU,
+    "tests/gpu/test_triton_executor.py",
+    "tests/gpu/test_triton_launch.py",
+    "tests/gpu/test_triton_private.py",
+    "tests/gpu/plan",
+    "tests/gpu/kernels",
+    "tests/ops/test_executors.py",
+    "tests/ops/test_cases.py",
+]
 # The random blocks would compile for minutes, and the largest tensors need the GPU to themselves.
-SHARED_TESTS = [*TEST_FILES, "-n", "6", "-k", "triton and not random_blocks and not past_32_bit"]
-LONE_TESTS = [TEST_FILES[0], "-k", "past_32_bit"]
-REHEARSED_TESTS = [*TEST_FILES, "-k", "triton and frozen_chain"]
+SHARED_TESTS = [*TEST_PATHS, "-n", "6", "-k", "triton and not random_blocks and not past_32_bit"]
+LONE_TESTS = [ON_GPU, "-k", "past_32_bit"]
+REHEARSED_TESTS = [*TEST_PATHS, "-k", "triton and frozen_chain"]
 
 Results = dict[str, dict[str, dict[str, Any]]]
 """Findings by workload and side."""

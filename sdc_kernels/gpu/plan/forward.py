@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import torch
 
-from ..chain.ops import Gather
-from . import tiling
+from ...chain.ops import Gather
+from ..records import Maps, Result, Value
+from .launches import Fresh, ProgramPlan
 from .planner import Planner, Setting, memory_format
-from .program import Fresh, Program
-from .records import Maps, Result, Value
-from .totals import total_statistics
+from .tiling import blocks
 
 
 class _ForwardPlanner(Planner):
-    def plan(self) -> Program:
+    def plan(self) -> ProgramPlan:
         call = self.call
         self.add_fresh(Fresh((2, sum(s.channels for s in call.normed_shapes)), torch.float32))
         self.add_fresh(Fresh((self.setting.saved_bytes,), torch.uint8))
@@ -39,15 +38,15 @@ class _ForwardPlanner(Planner):
         winners = self.setting.saved.get(("winners", value))
         moments, parts = self.compute(value, raw, bool(norm and norm.batch), winners)
         if moments and (normalizer := self.normalizer(value)):
-            sizes = tiling.totals()
+            sizes = self.tiling.totals()
             self.launch(
-                total_statistics,
-                (tiling.blocks(raw.channels, sizes["ROWS"]), 1),
+                "total_statistics",
+                (blocks(raw.channels, sizes["ROWS"]), 1),
                 *(moments, parts, raw.channels, normalizer.mean, normalizer.variance),
                 **sizes,
             )
 
 
-def plan_forward(setting: Setting) -> Program:
+def plan_forward(setting: Setting) -> ProgramPlan:
     """A program that takes the operands, and returns statistics, saved bytes and outputs."""
     return _ForwardPlanner(setting, len(setting.dtypes)).plan()

@@ -39,7 +39,7 @@ def strands(sources: Sequence[Origins]) -> list[Strand]:
 
 
 def by_group(strand: Strand, groups: int, group_in: int) -> tuple[int, list[int], list[int]]:
-    """The width, channels and columns of a ``Piece``."""
+    """The width, channels and columns of a ``GemmSource``."""
     members: list[list[tuple[int, int]]] = [[] for _ in range(groups)]
     for position, channel in zip(strand.positions, strand.channels[0], strict=True):
         members[position // group_in].append((channel, position % group_in))

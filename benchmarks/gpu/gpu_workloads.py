@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import gpu_checkout  # noqa: F401
+import checkout  # noqa: F401
 import sdc_models
 import torch
 import torch.nn.functional as F

@@ -13,15 +13,14 @@ from typing import Any
 
 import torch
 
-from ..chain.ops import Conv, Op, Pool, Role, Slot, Upsample
-from ..chain.shapes import slot_shape
-from . import tiling
-from .channelwise import channelwise_backward
-from .launch import Buffer, Draft
+from ...chain.analysis import pixel_count
+from ...chain.ops import Conv, Op, Pool, Role, Slot, Upsample
+from ...chain.shapes import slot_shape
+from ..records import Gradient, Maps, NormTotals, Sink, Value, WeightTotals
+from .launches import Buffer, Draft, Fresh
 from .planner import Planner, Setting, any_channels_last, geometry, memory_format, op_name
-from .program import Fresh, padded
-from .records import Gradient, Maps, NormTotals, Sink, Value, WeightTotals
-from .totals import total_gradients
+from .scratch import padded
+from .tiling import blocks
 
 _SUMMED: tuple[Role, ...] = "scale", "shift", "bias"
 """The tensors whose gradients follow from a sink's sums."""
@@ -149,11 +148,11 @@ class GradientPlanner(Planner):
         shape = geometry(self.shapes[source], self.shapes[value], op)
         read = gradient or self.shares.get(source)
         layout = any_channels_last(self._new_maps(source), *([read.maps] if read else []))
-        tile = tiling.channelwise(layout, windowed=isinstance(op, Pool | Upsample))
-        grid = tile.grid(len(channels), self.samples(source))
+        tile = self.tiling.channelwise(layout, windowed=isinstance(op, Pool | Upsample))
+        grid = self.tiling.grid(tile, len(channels), pixel_count(self.shapes[source]))
         winners = self.saved("winners", value, torch.int32) if op_name(op) == "max" else None
         self.launch(
-            channelwise_backward,
+            "channelwise_backward",
             grid,
             *(gradient, self.table(positions), len(channels)),
             *(self.sink(source, channels, grid[1]), self.table(channels), *gate, winners, shape),
@@ -183,7 +182,7 @@ class GradientPlanner(Planner):
         terms = Buffer(torch.float32, 2 * maps.channels) if batch else None
         if sums:
             grads = [self.tensor_gradient(value, role) for role in _SUMMED]
-            samples = float(self.samples(value))
+            samples = float(pixel_count(self.shapes[value]))
             self.add_totals(NormTotals(sums, parts, maps.channels, samples, norm, terms, *grads))
         return Gradient(maps, norm, self.raw(value) if batch else None, terms)
 
@@ -194,11 +193,11 @@ class GradientPlanner(Planner):
 
     def add_totals(self, norm: NormTotals | None = None) -> None:
         weight, self._waiting = self._waiting, None
-        sizes = tiling.totals()
-        programs = tiling.blocks(norm.channels, sizes["ROWS"]) if norm else 0
-        programs += tiling.blocks(weight.size, sizes["WEIGHTS"]) if weight else 0
+        sizes = self.tiling.totals()
+        programs = blocks(norm.channels, sizes["ROWS"]) if norm else 0
+        programs += blocks(weight.size, sizes["WEIGHTS"]) if weight else 0
         if programs:
-            self.launch(total_gradients, (programs, 1), norm, weight, **sizes)
+            self.launch("total_gradients", (programs, 1), norm, weight, **sizes)
 
     def hand_over(self, value: int) -> None:
         """Makes an input's gradient one of the program's results."""

@@ -6,8 +6,10 @@ A launch covers ``count`` channels. Each operand has a table that says which of 
 import triton
 import triton.language as tl
 
-from . import stages
+from ..records import Geometry, Gradient, Maps, Result, Sink, Value
+from .epilogues import no_moments, no_sums, save_moments, save_sums, settle, sink_affine, write
 from .indexing import (
+    Site,
     address,
     channel_block,
     input_pixel,
@@ -18,26 +20,26 @@ from .indexing import (
     tap_offsets,
     tile_count,
 )
-from .records import Geometry, Gradient, Maps, Result, Sink, Value, given
+from .optional import given
+from .prologues import Affine, GradientAffine, affine, gradient_affine, read, read_gradient
 
 
 @triton.jit
-def _pool(
-    source: Value, factors: tl.tuple, at: tl.tuple, shape: Geometry, OP: tl.constexpr
-) -> tl.tuple:
+def _pool(source: Value, factors: Affine, at: Site, shape: Geometry, OP: tl.constexpr) -> tl.tuple:
     """The pooled tile, and for a maximum the tap that gave it: the first, as in PyTorch."""
+    TAPS: tl.constexpr = shape.window.kernel * shape.window.kernel
     channel, image, pixel, _, mask = at
     z = tl.full(mask.shape, 0.0, tl.float32)
     winner = tl.full(mask.shape, -1, tl.int32)
-    for tap in range(shape.kernel * shape.kernel):
+    for tap in range(TAPS):
         read_pixel, inside = input_pixel(shape, pixel, tap, mask)
-        x = stages.read(source, factors, (channel, image, read_pixel, shape.area, inside))
+        x = read(source, factors, Site(channel, image, read_pixel, shape.area, inside))
         if OP == "max":
             better = inside & ((x > z) | (x != x) | (winner < 0))
             z = tl.where(better, x, z)
             winner = tl.where(better, tap, winner)
         else:
-            z += x * (1 / (shape.kernel * shape.kernel))
+            z += x * (1 / TAPS)
     return z, winner
 
 
@@ -57,70 +59,72 @@ def channelwise_forward(
 ) -> None:
     index, live = channel_block(count, CHANNELS)
     channel = lookup(table, index, live)
-    result_factors = stages.affine(result.value.norm, channel, live)
+    result_factors = affine(result.value.norm, channel, live)
     channels: tl.tuple = ()
-    factors: tl.tuple = ()
+    factors: tl.tuple = ()  # Triton 3.6 drops the field names of what is appended to a tuple.
     for i in tl.static_range(SOURCES):
         channels += (lookup(source_tables[i], index, live),)
-        factors += (stages.affine(sources[i].norm, channels[i], live),)
-    moments = stages.no_moments(CHANNELS, PIXELS, PIXELS)
+        factors += (affine(sources[i].norm, channels[i], live),)
+    moments = no_moments(CHANNELS, PIXELS, PIXELS)
     tiles = tile_count(shape.batch * shape.out_area, PIXELS)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         image, pixel, valid = locate(tile, shape.batch, shape.out_area, PIXELS)
         mask = live & valid
-        at = channel, image, pixel, shape.out_area, mask
+        at = Site(channel, image, pixel, shape.out_area, mask)
         if OP == "avg" or OP == "max":
-            origin = channels[0], image, pixel, shape.area, mask
-            z, winner = _pool(sources[0], factors[0], origin, shape, OP)
+            origin = Site(channels[0], image, pixel, shape.area, mask)
+            z, winner = _pool(sources[0], Affine(*factors[0]), origin, shape, OP)
             store(winners, at, winner)
         else:
             if OP == "upsample":
-                y = pixel // shape.out_width // shape.stride
-                pixel = y * shape.width + pixel % shape.out_width // shape.stride
-            z = stages.read(sources[0], factors[0], (channels[0], image, pixel, shape.area, mask))
+                y = pixel // shape.out_width // shape.window.stride
+                pixel = y * shape.width + pixel % shape.out_width // shape.window.stride
+            origin = Site(channels[0], image, pixel, shape.area, mask)
+            z = read(sources[0], Affine(*factors[0]), origin)
             for j in tl.static_range(1, SOURCES):
+                own = Affine(*factors[j])
                 if OP == "gate":
-                    z *= stages.read(sources[j], factors[j], (channels[j], image, 0, 1, mask))
+                    z *= read(sources[j], own, Site(channels[j], image, 0, 1, mask))
                 else:
-                    term = channels[j], image, pixel, shape.area, mask
-                    z += stages.read(sources[j], factors[j], term)
+                    z += read(sources[j], own, Site(channels[j], image, pixel, shape.area, mask))
         first = tile == tl.program_id(1)
-        moments = stages.write(result, result_factors, at, valid, z, moments, first)
-    stages.save_moments(result, channel, live, moments)
+        moments = write(result, result_factors, at, valid, z, moments, first)
+    save_moments(result, channel, live, moments)
 
 
 @triton.jit
 def _spread(
     gradient: Gradient,
-    factors: tl.tuple,
-    at: tl.tuple,
+    factors: GradientAffine,
+    at: Site,
     winners: Maps,
     shape: Geometry,
     OP: tl.constexpr,
 ) -> tl.tensor:
     """What a tile of input pixels gets from the outputs that read it."""
+    TAPS: tl.constexpr = shape.window.kernel * shape.window.kernel
     channel, image, pixel, _, mask = at
     if OP == "avg" or OP == "max" or OP == "upsample":
         g = tl.full(mask.shape, 0.0, tl.float32)
-        for tap in range(shape.kernel * shape.kernel):
+        for tap in range(TAPS):
             if OP == "upsample":
-                down, across = tap_offsets(tap, shape)
-                y = pixel // shape.width * shape.stride + down
-                x = pixel % shape.width * shape.stride + across
+                down, across = tap_offsets(tap, shape.window)
+                y = pixel // shape.width * shape.window.stride + down
+                x = pixel % shape.width * shape.window.stride + across
                 reader, inside = y * shape.out_width + x, mask
             else:
                 reader, inside = output_pixel(shape, pixel, tap, mask)
             if OP == "max":
-                slot = address(winners, (channel, image, reader, shape.out_area, inside))
+                slot = address(winners, Site(channel, image, reader, shape.out_area, inside))
                 inside = inside & (tl.load(slot, inside, other=-1) == tap)
-            origin = channel, image, reader, shape.out_area, inside
-            g += stages.read_gradient(gradient, factors, origin)
+            origin = Site(channel, image, reader, shape.out_area, inside)
+            g += read_gradient(gradient, factors, origin)
         if OP == "avg":
-            g *= 1 / (shape.kernel * shape.kernel)
+            g *= 1 / TAPS
     elif OP == "mean":
-        g = stages.read_gradient(gradient, factors, (channel, image, 0, 1, mask)) / shape.area
+        g = read_gradient(gradient, factors, Site(channel, image, 0, 1, mask)) / shape.area
     else:
-        g = stages.read_gradient(gradient, factors, at)
+        g = read_gradient(gradient, factors, at)
     return g
 
 
@@ -142,14 +146,14 @@ def channelwise_backward(
     """The gradient of an op's first source. With no ``gradient``, the sink only gets its prior."""
     index, live = channel_block(count, CHANNELS)
     sink_channel = lookup(sink_table, index, live)
-    sink_factors = stages.sink_affine(sink, sink_channel, live)
+    sink_factors = sink_affine(sink, sink_channel, live)
     if given(gradient):
         channel = lookup(table, index, live)
-        factors = stages.gradient_affine(gradient, channel, live)
+        factors = gradient_affine(gradient, channel, live)
     if given(gate):
         gate_channel = lookup(gate_table, index, live)
-        gate_factors = stages.affine(gate.norm, gate_channel, live)
-    sums = stages.no_sums(CHANNELS, PIXELS)
+        gate_factors = affine(gate.norm, gate_channel, live)
+    sums = no_sums(CHANNELS, PIXELS)
     tiles = tile_count(shape.batch * shape.area, PIXELS)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         image, pixel, valid = locate(tile, shape.batch, shape.area, PIXELS)
@@ -157,14 +161,14 @@ def channelwise_backward(
         if not given(gradient):
             g = tl.full((CHANNELS, PIXELS), 0.0, tl.float32)
         else:
-            origin = channel, image, pixel, shape.area, mask
+            origin = Site(channel, image, pixel, shape.area, mask)
             g = _spread(gradient, factors, origin, winners, shape, OP)
         if given(gate):
-            g *= stages.read(gate, gate_factors, (gate_channel, image, 0, 1, mask))
-        at = sink_channel, image, pixel, shape.area, mask
-        g, sums = stages.settle(sink, sink_factors, at, g, sums)
+            g *= read(gate, gate_factors, Site(gate_channel, image, 0, 1, mask))
+        at = Site(sink_channel, image, pixel, shape.area, mask)
+        g, sums = settle(sink, sink_factors, at, g, sums)
         store(sink.maps, at, g)
-    stages.save_sums(sink, sink_channel, live, sums, tl.program_id(1), tl.num_programs(1))
+    save_sums(sink, sink_channel, live, sums, tl.program_id(1), tl.num_programs(1))
 
 
 @triton.jit
@@ -181,21 +185,21 @@ def mean_forward(
     index, live = channel_block(count, CHANNELS)
     channel = lookup(table, index, live)
     source_channel = lookup(source_table, index, live)
-    factors = stages.affine(source.norm, source_channel, live)
-    result_factors = stages.affine(result.value.norm, channel, live)
-    moments = stages.no_moments(CHANNELS, 1, 1)
+    factors = affine(source.norm, source_channel, live)
+    result_factors = affine(result.value.norm, channel, live)
+    moments = no_moments(CHANNELS, 1, 1)
     for number in range(tl.program_id(1), shape.batch, tl.num_programs(1)):
         image = tl.full((1, 1), number, tl.int32)
         total = tl.full((CHANNELS, PIXELS), 0.0, tl.float32)
         for start in range(0, shape.area, PIXELS):
             pixel = start + tl.arange(0, PIXELS)[None, :]
-            origin = source_channel, image, pixel, shape.area, live & (pixel < shape.area)
-            total += stages.read(source, factors, origin)
+            origin = Site(source_channel, image, pixel, shape.area, live & (pixel < shape.area))
+            total += read(source, factors, origin)
         z = tl.sum(total, 1, keep_dims=True) / shape.area
-        at = channel, image, 0, 1, live
+        at = Site(channel, image, 0, 1, live)
         first = number == tl.program_id(1)
-        moments = stages.write(result, result_factors, at, image >= 0, z, moments, first)
-    stages.save_moments(result, channel, live, moments)
+        moments = write(result, result_factors, at, image >= 0, z, moments, first)
+    save_moments(result, channel, live, moments)
 
 
 @triton.jit
@@ -216,20 +220,20 @@ def gate_backward(
     channel = lookup(table, index, live)
     source_channel = lookup(source_table, index, live)
     sink_channel = lookup(sink_table, index, live)
-    factors = stages.gradient_affine(gradient, channel, live)
-    source_factors = stages.affine(source.norm, source_channel, live)
-    sink_factors = stages.sink_affine(sink, sink_channel, live)
-    sums = stages.no_sums(CHANNELS, 1)
+    factors = gradient_affine(gradient, channel, live)
+    source_factors = affine(source.norm, source_channel, live)
+    sink_factors = sink_affine(sink, sink_channel, live)
+    sums = no_sums(CHANNELS, 1)
     for number in range(tl.program_id(1), shape.batch, tl.num_programs(1)):
         image = tl.full((1, 1), number, tl.int32)
         total = tl.full((CHANNELS, PIXELS), 0.0, tl.float32)
         for start in range(0, shape.area, PIXELS):
             pixel = start + tl.arange(0, PIXELS)[None, :]
             mask = live & (pixel < shape.area)
-            dz = stages.read_gradient(gradient, factors, (channel, image, pixel, shape.area, mask))
-            origin = source_channel, image, pixel, shape.area, mask
-            total += dz * stages.read(source, source_factors, origin)
-        at = sink_channel, image, 0, 1, live
-        g, sums = stages.settle(sink, sink_factors, at, tl.sum(total, 1, keep_dims=True), sums)
+            dz = read_gradient(gradient, factors, Site(channel, image, pixel, shape.area, mask))
+            origin = Site(source_channel, image, pixel, shape.area, mask)
+            total += dz * read(source, source_factors, origin)
+        at = Site(sink_channel, image, 0, 1, live)
+        g, sums = settle(sink, sink_factors, at, tl.sum(total, 1, keep_dims=True), sums)
         store(sink.maps, at, g)
-    stages.save_sums(sink, sink_channel, live, sums, tl.program_id(1), tl.num_programs(1))
+    save_sums(sink, sink_channel, live, sums, tl.program_id(1), tl.num_programs(1))

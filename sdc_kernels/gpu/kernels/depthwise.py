@@ -4,32 +4,47 @@ Each lane takes a cell: ``ROWS`` outputs, one above another. Their windows overl
 loads and normalises each input once for all of them and keeps it in a register.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from . import stages
-from .indexing import channel_block, locate, lookup, store, tile_count
-from .records import Geometry, Gradient, Result, Sink, Value, given
+from ...chain.analysis import Window
+from ..records import Geometry, Gradient, Result, Sink, Value
+from .epilogues import no_moments, no_sums, save_moments, save_sums, settle, sink_affine, write
+from .indexing import Site, channel_block, locate, lookup, store, tile_count
+from .optional import given
+from .prologues import GradientAffine, affine, gradient_affine, per_channel, read, read_gradient
+
+
+class _LaneMaps(NamedTuple):
+    """The map that each lane works on."""
+
+    channel: tl.tensor
+    image: tl.tensor
+    mask: tl.tensor
+    height: tl.tensor
+    width: tl.tensor
 
 
 @triton.jit
 def _taps(weight: tl.tensor, channel: tl.tensor, live: tl.tensor, TAPS: tl.constexpr) -> tl.tuple:
     taps: tl.tuple = ()
     for tap in tl.static_range(TAPS):
-        taps += (stages.per_channel(weight + tap, channel * TAPS, live),)
+        taps += (per_channel(weight + tap, channel * TAPS, live),)
     return taps
 
 
 @triton.jit
-def _place(maps: tl.tuple, y: tl.tensor, x: tl.tensor, ACROSS: tl.constexpr) -> tl.tuple:
-    """The place of pixel (y, x + ACROSS), written to cost few instructions.
+def _site(maps: _LaneMaps, y: tl.tensor, x: tl.tensor, ACROSS: tl.constexpr) -> Site:
+    """The site of pixel (y, x + ACROSS), written to cost few instructions.
 
     As unsigned numbers, pixels before the map are beyond it too. Added in 64 bits, ``ACROSS``
     becomes part of the load instruction.
     """
     channel, image, mask, height, width = maps
     mask = mask & (y.to(tl.uint32) < height) & ((x + ACROSS).to(tl.uint32) < width)
-    return channel, image, (y * width + x).to(tl.int64) + ACROSS, height * width, mask
+    return Site(channel, image, (y * width + x).to(tl.int64) + ACROSS, height * width, mask)
 
 
 @triton.jit
@@ -47,40 +62,42 @@ def depthwise_forward(
     ROWS: tl.constexpr,
 ) -> None:
     """Makes ``count`` output channels. A multiplier is only a source table that repeats."""
-    K: tl.constexpr = shape.kernel
-    S: tl.constexpr = shape.stride
+    K: tl.constexpr = shape.window.kernel
+    S: tl.constexpr = shape.window.stride
+    TOP: tl.constexpr = shape.window.pad_top
+    LEFT: tl.constexpr = shape.window.pad_left
     index, live = channel_block(count, CHANNELS)
     channel = lookup(table, index, live)
     source_channel = lookup(source_table, index, live)
-    factors = stages.affine(source.norm, source_channel, live)
-    result_factors = stages.affine(result.value.norm, channel, live)
+    factors = affine(source.norm, source_channel, live)
+    result_factors = affine(result.value.norm, channel, live)
     taps = _taps(weight, channel, live, K * K)
     start = tl.full((CHANNELS, PIXELS), 0.0, tl.float32)
     if given(bias):
-        start += stages.per_channel(bias, channel, live)
-    moments = stages.no_moments(CHANNELS, PIXELS, PIXELS)
+        start += per_channel(bias, channel, live)
+    moments = no_moments(CHANNELS, PIXELS, PIXELS)
     cells = tile_count(shape.out_height, ROWS) * shape.out_width
     tiles = tile_count(shape.batch * cells, PIXELS)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         image, cell, valid = locate(tile, shape.batch, cells, PIXELS)
         y = cell // shape.out_width * ROWS
         x = cell % shape.out_width
-        inputs = source_channel, image, live & valid, shape.height, shape.width
-        outputs = channel, image, live & valid, shape.out_height, shape.out_width
-        window: tl.tuple = ()
+        inputs = _LaneMaps(source_channel, image, live & valid, shape.height, shape.width)
+        outputs = _LaneMaps(channel, image, live & valid, shape.out_height, shape.out_width)
+        patch: tl.tuple = ()
         for i in tl.static_range((ROWS - 1) * S + K):
             for j in tl.static_range(K):
-                at = _place(inputs, y * S + (i - shape.top), x * S, j - shape.left)
-                window += (stages.read(source, factors, at),)
+                at = _site(inputs, y * S + (i - TOP), x * S, j - LEFT)
+                patch += (read(source, factors, at),)
         for row in tl.static_range(ROWS):
             z = start
             for tap in tl.static_range(K * K):
-                z += taps[tap] * window[row * S * K + tap]
-            at = _place(outputs, y + row, x, 0)
+                z += taps[tap] * patch[row * S * K + tap]
+            at = _site(outputs, y + row, x, 0)
             first = (tile == tl.program_id(1)) & (row == 0)
             exists = valid & (y + row < shape.out_height)
-            moments = stages.write(result, result_factors, at, exists, z, moments, first)
-    stages.save_moments(result, channel, live, moments)
+            moments = write(result, result_factors, at, exists, z, moments, first)
+    save_moments(result, channel, live, moments)
 
 
 # Backward, a cell is the (ROWS * stride, stride) input pixels under ROWS outputs, numbered row by
@@ -101,7 +118,7 @@ def _reach(kernel: int, stride: int, padding: int, outputs: int) -> int:
 
 @triton.constexpr_function
 def _reader(kernel: int, stride: int, top: int, left: int, pixel: int, tap: int) -> int:
-    """Which of the window's outputs reads a cell's pixel at this tap, or -1 for none."""
+    """Which of the patch's outputs reads a cell's pixel at this tap, or -1 for none."""
     y, off_row = divmod(pixel // stride + top - tap // kernel, stride)
     x, off_column = divmod(pixel % stride + left - tap % kernel, stride)
     if off_row or off_column:
@@ -111,46 +128,45 @@ def _reader(kernel: int, stride: int, top: int, left: int, pixel: int, tap: int)
 
 
 @triton.jit
-def _gradient_window(
+def _gradient_patch(
     gradient: Gradient,
-    factors: tl.tuple,
-    outputs: tl.tuple,
+    factors: GradientAffine,
+    outputs: _LaneMaps,
     y: tl.tensor,
     x: tl.tensor,
-    shape: Geometry,
+    window: Window,
     ROWS: tl.constexpr,
 ) -> tl.tuple:
-    y += _nearest(shape.kernel, shape.stride, shape.top)
-    x += _nearest(shape.kernel, shape.stride, shape.left)
-    window: tl.tuple = ()
-    for i in tl.static_range(_reach(shape.kernel, shape.stride, shape.top, ROWS)):
-        for j in tl.static_range(_reach(shape.kernel, shape.stride, shape.left, 1)):
-            window += (stages.read_gradient(gradient, factors, _place(outputs, y + i, x, j)),)
-    return window
+    """The gradients of all the outputs that read a cell, row by row."""
+    y += _nearest(window.kernel, window.stride, window.pad_top)
+    x += _nearest(window.kernel, window.stride, window.pad_left)
+    patch: tl.tuple = ()
+    for i in tl.static_range(_reach(window.kernel, window.stride, window.pad_top, ROWS)):
+        for j in tl.static_range(_reach(window.kernel, window.stride, window.pad_left, 1)):
+            patch += (read_gradient(gradient, factors, _site(outputs, y + i, x, j)),)
+    return patch
 
 
 @triton.jit
-def _add_to_pixels(grads: tl.tuple, window: tl.tuple, taps: tl.tuple, shape: Geometry) -> tl.tuple:
+def _add_to_pixels(grads: tl.tuple, patch: tl.tuple, taps: tl.tuple, window: Window) -> tl.tuple:
     added: tl.tuple = ()
     for pixel in tl.static_range(len(grads)):
         g = grads[pixel]
         for tap in tl.static_range(len(taps)):
-            if _reader(shape.kernel, shape.stride, shape.top, shape.left, pixel, tap) >= 0:
-                dz = window[_reader(shape.kernel, shape.stride, shape.top, shape.left, pixel, tap)]
-                g += taps[tap] * dz
+            if _reader(*window, pixel, tap) >= 0:
+                g += taps[tap] * patch[_reader(*window, pixel, tap)]
         added += (g,)
     return added
 
 
 @triton.jit
-def _add_to_taps(totals: tl.tuple, window: tl.tuple, xs: tl.tuple, shape: Geometry) -> tl.tuple:
+def _add_to_taps(totals: tl.tuple, patch: tl.tuple, xs: tl.tuple, window: Window) -> tl.tuple:
     added: tl.tuple = ()
     for tap in tl.static_range(len(totals)):
         total = totals[tap]
         for pixel in tl.static_range(len(xs)):
-            if _reader(shape.kernel, shape.stride, shape.top, shape.left, pixel, tap) >= 0:
-                dz = window[_reader(shape.kernel, shape.stride, shape.top, shape.left, pixel, tap)]
-                total += xs[pixel] * dz
+            if _reader(*window, pixel, tap) >= 0:
+                total += xs[pixel] * patch[_reader(*window, pixel, tap)]
         added += (total,)
     return added
 
@@ -184,18 +200,18 @@ def depthwise_backward(
     Either may be None. Each index stands for ``MULTIPLIER`` outputs, which the weight's gradient
     needs to be 1.
     """
-    TAPS: tl.constexpr = shape.kernel * shape.kernel
-    S: tl.constexpr = shape.stride
+    TAPS: tl.constexpr = shape.window.kernel * shape.window.kernel
+    S: tl.constexpr = shape.window.stride
     index, live = channel_block(count, CHANNELS)
     channel = lookup(table, index, live) * MULTIPLIER
     source_channel = lookup(source_table, index, live)
-    factors = stages.gradient_affine(gradient, channel, live)
+    factors = gradient_affine(gradient, channel, live)
     if given(sink):
         taps = _taps(weight, channel, live, TAPS)
-        sink_factors = stages.sink_affine(sink, source_channel, live)
-        sums = stages.no_sums(CHANNELS, PIXELS)
+        sink_factors = sink_affine(sink, source_channel, live)
+        sums = no_sums(CHANNELS, PIXELS)
     if given(shares):
-        source_factors = stages.affine(source.norm, source_channel, live)
+        source_factors = affine(source.norm, source_channel, live)
         totals = _zeros(TAPS, CHANNELS, PIXELS)
     across = tile_count(shape.width, S)
     cells = tile_count(shape.height, ROWS * S) * across
@@ -204,35 +220,36 @@ def depthwise_backward(
         image, cell, valid = locate(tile, shape.batch, cells, PIXELS)
         y = cell // across * ROWS
         x = cell % across
-        inputs = source_channel, image, live & valid, shape.height, shape.width
-        outputs = channel, image, live & valid, shape.out_height, shape.out_width
-        places: tl.tuple = ()
+        inputs = _LaneMaps(source_channel, image, live & valid, shape.height, shape.width)
+        outputs = _LaneMaps(channel, image, live & valid, shape.out_height, shape.out_width)
+        sites: tl.tuple = ()  # Triton 3.6 drops the field names of what is appended to a tuple.
         for i in tl.static_range(ROWS * S):
             for j in tl.static_range(S):
-                places += (_place(inputs, y * S + i, x * S, j),)
-        window = _gradient_window(gradient, factors, outputs, y, x, shape, ROWS)
+                sites += (_site(inputs, y * S + i, x * S, j),)
+        patch = _gradient_patch(gradient, factors, outputs, y, x, shape.window, ROWS)
         if given(shares):
             xs: tl.tuple = ()
-            for pixel in tl.static_range(len(places)):
-                xs += (stages.read(source, source_factors, places[pixel]),)
-            totals = _add_to_taps(totals, window, xs, shape)
+            for pixel in tl.static_range(len(sites)):
+                xs += (read(source, source_factors, Site(*sites[pixel])),)
+            totals = _add_to_taps(totals, patch, xs, shape.window)
         if given(sink):
-            grads = _add_to_pixels(_zeros(len(places), CHANNELS, PIXELS), window, taps, shape)
+            grads = _add_to_pixels(_zeros(len(sites), CHANNELS, PIXELS), patch, taps, shape.window)
             if MULTIPLIER > 1:
                 for copy in range(1, MULTIPLIER):
-                    own = stages.gradient_affine(gradient, channel + copy, live)
-                    maps = channel + copy, image, live & valid, shape.out_height, shape.out_width
-                    more = _gradient_window(gradient, own, maps, y, x, shape, ROWS)
-                    own_taps = _taps(weight, channel + copy, live, TAPS)
-                    grads = _add_to_pixels(grads, more, own_taps, shape)
+                    output = channel + copy
+                    own = gradient_affine(gradient, output, live)
+                    maps = _LaneMaps(output, image, live & valid, shape.out_height, shape.out_width)
+                    more = _gradient_patch(gradient, own, maps, y, x, shape.window, ROWS)
+                    own_taps = _taps(weight, output, live, TAPS)
+                    grads = _add_to_pixels(grads, more, own_taps, shape.window)
             settled: tl.tuple = ()
-            for pixel in tl.static_range(len(places)):
-                g, sums = stages.settle(sink, sink_factors, places[pixel], grads[pixel], sums)
+            for pixel in tl.static_range(len(sites)):
+                g, sums = settle(sink, sink_factors, Site(*sites[pixel]), grads[pixel], sums)
                 settled += (g,)
-            for pixel in tl.static_range(len(places)):
-                store(sink.maps, places[pixel], settled[pixel])
+            for pixel in tl.static_range(len(sites)):
+                store(sink.maps, Site(*sites[pixel]), settled[pixel])
     if given(sink):
-        stages.save_sums(sink, source_channel, live, sums, tl.program_id(1), tl.num_programs(1))
+        save_sums(sink, source_channel, live, sums, tl.program_id(1), tl.num_programs(1))
     if given(shares):
         slot = shares + (tl.program_id(1) * gradient.maps.channels + channel) * TAPS
         for tap in tl.static_range(TAPS):

@@ -7,23 +7,20 @@ from typing import NamedTuple
 
 import torch
 
-from ..chain.ops import Conv, Gate, Op
-from . import tiling
-from .channelwise import gate_backward
-from .depthwise import depthwise_backward
+from ...chain.analysis import pixel_count
+from ...chain.ops import Conv, Gate, Op
+from ..records import Gradient, WeightTotals
 from .gradients import GradientPlanner
-from .grouped import grouped_backward
-from .launch import Buffer
+from .launches import Buffer, ProgramPlan
 from .planner import Setting, any_channels_last, is_depthwise
-from .program import Program
-from .records import Gradient, WeightTotals
+from .tiling import GemmTile, blocks
 
 _WEIGHT_PROGRAMS = 512
 """Fewer than usual, since each one writes a whole tile of the weight's gradient."""
 
 
-class Backward(NamedTuple):
-    program: Program
+class BackwardPlan(NamedTuple):
+    program: ProgramPlan
     """Takes the operands, statistics, saved bytes and the output gradients that there are."""
     operands: list[int]
     """Whose gradient each of its results is."""
@@ -32,7 +29,7 @@ class Backward(NamedTuple):
 
 
 class _BackwardPlanner(GradientPlanner):
-    def plan(self, arriving: dict[int, bool]) -> Backward:
+    def plan(self, arriving: dict[int, bool]) -> BackwardPlan:
         needs = self.call.value_needs_grad
         for slot, (value, channels_last) in enumerate(arriving.items(), self.saved_slot + 1):
             self._channelwise(value, None, [value], Gradient(self.maps(value, channels_last, slot)))
@@ -47,13 +44,13 @@ class _BackwardPlanner(GradientPlanner):
             elif is_depthwise(link.op, self.shapes[link.sources[0]]):
                 self._depthwise_backward(value, link.op, gradient)
             else:
-                self._grouped_backward(value, link.op, gradient)
+                self._gemm_backward(value, link.op, gradient)
         self.add_totals()
         for value in range(self.chain.inputs):
             if value in self.shares:
                 self.hand_over(value)
         wanted = {index for index, needed in enumerate(self.call.needs_grad) if needed}
-        return Backward(self.program(), self.operands, sorted(wanted - set(self.operands)))
+        return BackwardPlan(self.program(), self.operands, sorted(wanted - set(self.operands)))
 
     def _channelwise(
         self, value: int, op: Op | None, sources: Sequence[int], gradient: Gradient
@@ -71,10 +68,10 @@ class _BackwardPlanner(GradientPlanner):
                 factor = self.value(gate), self.table(gate_channels)
                 self.spread(gradient, positions, maps, channels, value, op, factor)
             if needs[gate]:
-                tile = tiling.channelwise(any_channels_last(gradient.maps))
-                grid = tile.grid(len(positions), shape.batch * tile.pixels)
+                tile = self.tiling.channelwise(any_channels_last(gradient.maps))
+                grid = self.tiling.grid(tile, len(positions), shape.batch * tile.pixels)
                 self.launch(
-                    gate_backward,
+                    "gate_backward",
                     grid,
                     *(gradient, self.table(positions), len(positions)),
                     *(self.sink(gate, gate_channels, grid[1]), self.table(gate_channels)),
@@ -90,10 +87,10 @@ class _BackwardPlanner(GradientPlanner):
 
     def _depthwise_backward(self, value: int, op: Conv, gradient: Gradient) -> None:
         shape, multiplier = self.geometry(value), op.channels // op.groups
-        tile = tiling.depthwise(op.kernel, op.stride, any_channels_last(gradient.maps))
-        rows = tiling.blocks(shape.height, tile.rows * op.stride)
-        cells = shape.batch * rows * tiling.blocks(shape.width, op.stride)
-        _, parts = tile.grid(op.channels, cells)
+        tile = self.tiling.depthwise(op.kernel, op.stride, any_channels_last(gradient.maps))
+        rows = blocks(shape.height, tile.rows * op.stride)
+        cells = shape.batch * rows * blocks(shape.width, op.stride)
+        _, parts = self.tiling.grid(tile, op.channels, cells)
         totals = self._weight_shares(value, parts)
         weight = self.tensor(value, "weight")
         for strand in self.strands(self.link(value).sources):
@@ -101,9 +98,9 @@ class _BackwardPlanner(GradientPlanner):
             wanted, sink = self.call.value_needs_grad[source], None
             # With a multiplier, one sweep cannot hold every copy's weight gradient in registers.
             if wanted and multiplier > 1:
-                grid = tile.grid(len(channels), cells)
+                grid = self.tiling.grid(tile, len(channels), cells)
                 self.launch(
-                    depthwise_backward,
+                    "depthwise_backward",
                     grid,
                     *(gradient, self.table(strand.positions), self.table(channels), len(channels)),
                     *(weight, self.sink(source, channels, grid[1]), None, None, shape),
@@ -116,8 +113,8 @@ class _BackwardPlanner(GradientPlanner):
                 table, source_table, count = self.depthwise_tables(strand, multiplier)
                 shares = (self.value(source), totals.shares) if totals else (None, None)
                 self.launch(
-                    depthwise_backward,
-                    (tiling.blocks(count, tile.channels), parts),
+                    "depthwise_backward",
+                    (blocks(count, tile.channels), parts),
                     *(gradient, table, source_table, count, weight, sink, *shares, shape),
                     MULTIPLIER=1,
                     **tile.constants,
@@ -125,39 +122,39 @@ class _BackwardPlanner(GradientPlanner):
         if totals:
             self.total_later(totals)
 
-    def _grouped_backward(self, value: int, op: Conv, gradient: Gradient) -> None:
+    def _gemm_backward(self, value: int, op: Conv, gradient: Gradient) -> None:
         sources, shape, taps = self.link(value).sources, self.geometry(value), op.kernel**2
-        group_in = self.shapes[sources[0]].channels // op.groups
-        group_out = op.channels // op.groups
+        grouping = self.grouping(value, op)
         strands = self.strands(sources)
         inputs = [self.raws[s.values[0]] for s in strands if s.values[0] < self.chain.inputs]
-        large = self.takes_large_tiles(value, gradient.maps, *inputs)
+        large = self.takes_large_tiles(value, op, gradient.maps, *inputs)
 
-        def weight_tiling(width: int) -> tuple[tiling.Product, int]:
-            tile = tiling.over_pixels(group_out, width * taps, large)
-            down = tiling.blocks(group_out, tile.rows)
-            return tile, op.groups * down * tiling.blocks(width * taps, tile.columns)
+        def weight_tiling(width: int) -> tuple[GemmTile, int]:
+            tile = self.tiling.over_pixels(grouping.outputs, width * taps, large)
+            down = blocks(grouping.outputs, tile.rows)
+            return tile, op.groups * down * blocks(width * taps, tile.columns)
 
-        tile, across = weight_tiling(group_in)
-        tiles = tiling.blocks(self.samples(value), tile.depth)
-        share_parts = tiling.parts(tiles, across, _WEIGHT_PROGRAMS * len(strands))
+        tile, across = weight_tiling(grouping.inputs)
+        tiles = blocks(pixel_count(self.shapes[value]), tile.depth)
+        share_parts = self.tiling.parts(tiles, across, _WEIGHT_PROGRAMS * len(strands))
         totals = self._weight_shares(value, share_parts)
         for strand in strands:
             source = strand.values[0]
-            piece = self.piece(strand, op.groups, group_in, self.value(source) if totals else None)
-            share_tile, share_across = weight_tiling(piece.width)
+            read = self.gemm_source(strand, grouping, self.value(source) if totals else None)
+            share_tile, share_across = weight_tiling(read.width)
             share_programs = share_across * share_parts if totals else 0
-            tile = tiling.over_channels(piece.width, group_out * taps, large)
-            across = op.groups * tiling.blocks(piece.width, tile.rows)
+            tile = self.tiling.over_channels(read.width, grouping.outputs * taps, large)
+            across = op.groups * blocks(read.width, tile.rows)
             sink, parts = None, 0
             if self.call.value_needs_grad[source]:
-                parts = tiling.parts(tiling.blocks(self.samples(source), tile.columns), across)
+                tiles = blocks(pixel_count(self.shapes[source]), tile.columns)
+                parts = self.tiling.parts(tiles, across)
                 sink = self.sink(source, strand.channels[0], parts)
             if sink or totals:
                 self.launch(
-                    grouped_backward,
+                    "gemm_backward",
                     (share_programs + across * parts, 1),
-                    *(gradient, piece, shape, (op.groups, group_in, group_out)),
+                    *(gradient, read, shape, grouping),
                     *(self.tensor(value, "weight"), sink, parts),
                     *(totals and totals.shares, share_parts, share_programs),
                     CHANNELS=tile.rows,
@@ -166,13 +163,13 @@ class _BackwardPlanner(GradientPlanner):
                     OUTPUTS=share_tile.rows,
                     INPUTS=share_tile.columns,
                     SPAN=share_tile.depth,
-                    MATH=self.dot_math(value),
+                    MATH=self.dot_math(value, op),
                 )
         if totals:
             self.total_later(totals)
 
 
-def plan_backward(setting: Setting, channels_last: Sequence[bool | None]) -> Backward:
+def plan_backward(setting: Setting, channels_last: Sequence[bool | None]) -> BackwardPlan:
     """``channels_last`` is the layout of each output's gradient, or None where it has none."""
     outputs = zip(setting.call.chain.outputs, channels_last, strict=True)
     arriving = {value: layout for value, layout in outputs if layout is not None}

@@ -1,0 +1,1 @@
+"""The Triton kernels, and the prologues and epilogues that they share."""

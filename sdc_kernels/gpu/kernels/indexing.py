@@ -1,0 +1,114 @@
+"""Where a tile's elements are. A tile has channels down and pixels across."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ...chain.analysis import Window
+from ..records import Geometry, Maps
+from .optional import given
+
+
+class Site(NamedTuple):
+    """A tile's elements within a tensor. The fields broadcast to the tile's shape."""
+
+    channel: tl.tensor
+    image: tl.tensor
+    pixel: tl.tensor
+    area: tl.tensor
+    """Of one map."""
+    mask: tl.tensor
+
+
+class Positions(NamedTuple):
+    """A tile's row of pixels, and which of them the batch has."""
+
+    image: tl.tensor
+    pixel: tl.tensor
+    valid: tl.tensor
+
+
+@triton.jit
+def lookup(table: tl.tensor, index: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """The channel that a table gives for each index. With no table it is the index itself."""
+    if given(table):
+        index = tl.load(table + index, live, other=0)
+    return index
+
+
+@triton.jit
+def channel_block(count: tl.tensor, CHANNELS: tl.constexpr) -> tl.tuple:
+    """This program's column of indices, and which of them are below ``count``."""
+    index = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[:, None]
+    return index, index < count
+
+
+@triton.jit
+def locate(start: tl.tensor, batch: tl.tensor, area: tl.tensor, PIXELS: tl.constexpr) -> Positions:
+    """Tiles run on from one image into the next."""
+    position = start * PIXELS + tl.arange(0, PIXELS)[None, :]
+    return Positions(position // area, position % area, position < batch * area)
+
+
+@triton.jit
+def tile_count(size: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    return (size + (TILE - 1)) // TILE
+
+
+@triton.jit
+def address(maps: Maps, at: Site) -> tl.tensor:
+    # One image always fits 32-bit offsets; a batch need not.
+    start = maps.data + at.image.to(tl.int64) * (maps.channels * at.area)
+    if maps.layout.channels_last:
+        pointer = start + at.channel + at.pixel * maps.channels
+    else:
+        pointer = start + at.channel * at.area + at.pixel
+    return pointer
+
+
+@triton.jit
+def load(maps: Maps, at: Site) -> tl.tensor:
+    return tl.load(address(maps, at), at.mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store(maps: Maps, at: Site, x: tl.tensor) -> None:
+    if given(maps):
+        tl.store(address(maps, at), x.to(maps.data.dtype.element_ty), at.mask)
+
+
+@triton.jit
+def tap_offsets(tap: tl.tensor, window: Window) -> tl.tuple:
+    """A tap's row and column, counted from the first one that is not padding."""
+    row = tap // window.kernel
+    return row - window.pad_top, tap - row * window.kernel - window.pad_left
+
+
+@triton.jit
+def input_pixel(shape: Geometry, pixel: tl.tensor, tap: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """The input pixel that an output pixel reads at one tap, with padding masked off."""
+    S: tl.constexpr = shape.window.stride
+    if shape.window.kernel * S + shape.window.pad_top > 1:
+        down, across = tap_offsets(tap, shape.window)
+        y = pixel // shape.out_width * S + down
+        x = pixel % shape.out_width * S + across
+        pixel = y * shape.width + x
+        mask = mask & (y >= 0) & (y < shape.height) & (x >= 0) & (x < shape.width)
+    return pixel, mask
+
+
+@triton.jit
+def output_pixel(shape: Geometry, pixel: tl.tensor, tap: tl.tensor, mask: tl.tensor) -> tl.tuple:
+    """The output pixel that reads an input pixel at one tap, masked off where there is none."""
+    S: tl.constexpr = shape.window.stride
+    if shape.window.kernel * S + shape.window.pad_top > 1:
+        down, across = tap_offsets(tap, shape.window)
+        y = pixel // shape.width - down
+        x = pixel % shape.width - across
+        mask = mask & (y >= 0) & (x >= 0) & (y % S == 0) & (x % S == 0)
+        y = y // S
+        x = x // S
+        pixel = y * shape.out_width + x
+        mask = mask & (y < shape.out_height) & (x < shape.out_width)
+    return pixel, mask

@@ -1,0 +1,1 @@
+"""Turns a call into lists of launches. Nothing here imports Triton."""

@@ -1,0 +1,65 @@
+"""Every name that the executor takes from outside Triton's documented language.
+
+Each is looked up when it is used, so that a test can say which one a new release has dropped.
+"""
+
+from __future__ import annotations
+
+import re
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import triton
+
+from .records import Path
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def is_interpreting() -> bool:
+    return triton.knobs.runtime.interpret
+
+
+def builtin(function: Function) -> Function:
+    """Lets kernels call a Python function at compile time, with any arguments."""
+    setattr(function, triton.language.core.TRITON_BUILTIN, True)
+    return function
+
+
+def parameter_names(kernel: Any) -> list[str]:
+    return kernel.arg_names
+
+
+def current_target() -> Any:
+    return triton.runtime.driver.active.get_current_target()
+
+
+def current_stream(device_index: int) -> int:
+    return triton.runtime.driver.active.get_current_stream(device_index)
+
+
+def compile_kernel(
+    kernel: Any,
+    types: Sequence[Any],
+    constants: Mapping[Path, Any],
+    divisors: Mapping[Path, int],
+    target: Any,
+    options: dict[str, int],
+) -> Any:
+    """Compiles ahead of time, for exactly this signature."""
+    signature = dict(zip(parameter_names(kernel), types, strict=True))
+    hints = {path: [["tt.divisibility", divisor]] for path, divisor in divisors.items()}
+    source = triton.compiler.ASTSource(kernel, signature, constants, hints)
+    return triton.compiler.compile(source, target, options)
+
+
+def is_nvidia(target: Any) -> bool:
+    return target.backend == "cuda"
+
+
+def stack_bytes(compiled: Any) -> int:
+    """How much memory each thread of an NVIDIA kernel uses in place of registers."""
+    cubin = compiled.metadata_group[f"{compiled.name}.cubin"]
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
+    return int(re.findall(r"STACK:(\d+)", subprocess.check_output(command, text=True))[0])
