@@ -84,8 +84,8 @@ class Variant(NamedTuple):
     def compile(self, target: Any) -> Any:
         source = self.kernel, self.types, dict(self.constants), dict(self.divisors), target
         # The loops are short and their loads feed a prologue, so pipelining would only cost
-        # registers and shared memory.
-        options = {"num_warps": 4, "num_stages": 1}
+        # registers and shared memory. Triton 3.9 warns unless fused multiply-adds are asked for.
+        options = {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": True}
         compiled = triton_private.compile_kernel(*source, options)
         # Left to itself, ptxas sometimes spills a few registers to fit one more block.
         if triton_private.is_nvidia(target) and triton_private.stack_bytes(compiled):
