@@ -14,7 +14,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from workloads import Step, Workload
+from workloads import CpuWorkload, Step
 
 import sdc_kernels as sk
 from sdc_kernels.cpu import executor
@@ -31,7 +31,7 @@ AVX2_ONLY = {
 _steps: dict[str, Step] = {}
 
 
-class Worker:
+class WorkerProcess:
     def __init__(self, environment: dict[str, str]) -> None:
         self._environment = environment
         self._start()
@@ -62,7 +62,7 @@ def forget() -> None:
     sk.release_workspace()
 
 
-def load(workload: Workload, contender: str, threads: int) -> bool:
+def load(workload: CpuWorkload, contender: str, threads: int) -> bool:
     """Builds a step and warms it up. Returns whether it runs the C++ kernels."""
     torch.set_num_threads(threads)
     step = _steps[contender] = workload.build(contender)
@@ -85,7 +85,7 @@ def status_bytes(name: str) -> int:
     return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def peak_growth(workload: Workload, contender: str, threads: int) -> int:
+def peak_growth(workload: CpuWorkload, contender: str, threads: int) -> int:
     """How far two steps raise resident memory, in bytes. Needs a fresh worker."""
     torch.set_num_threads(threads)
     step = workload.build(contender)

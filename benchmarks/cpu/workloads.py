@@ -22,7 +22,7 @@ Step = Callable[[], object]
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 
 
-class Workload(Protocol):
+class CpuWorkload(Protocol):
     def build(self, contender: str) -> Step:
         """Contenders are "fused", "frozen", "onnxruntime", "openvino", "eager" and "compiled".
 
@@ -45,7 +45,7 @@ def prepare(model: nn.Module, contender: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Network:
+class NetworkWorkload:
     """One of ours, or "torchvision:NAME" or "timm:NAME"."""
 
     name: str
@@ -71,7 +71,7 @@ class Network:
         return sdc_models.count_macs(model, images.shape[1:]) * self.batch
 
 
-class Training(Network):
+class Training(NetworkWorkload):
     def build(self, contender: str) -> Step:
         model, images = self.create()
         with torch.no_grad():
@@ -92,7 +92,7 @@ class Training(Network):
         return 3 * self.forward_fmas()
 
 
-class Inference(Network):
+class Inference(NetworkWorkload):
     def build(self, contender: str) -> Step:
         model, images = self.create()
         with torch.no_grad():
@@ -156,7 +156,7 @@ def differentiate(
 
 
 @dataclass(frozen=True)
-class Op:
+class BareOp:
     """One of the three functions. ``outputs`` is the multiplier, or the 1x1 conv's width."""
 
     kind: str

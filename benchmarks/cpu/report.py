@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from random_chains import BLOCKS
 
 HERE = Path(__file__).parent
-DOCS = HERE.parent / "docs"
+DOCS = HERE.parents[1] / "docs"
 GFMA_PER_CORE_SECOND = 128.5
 """With AVX-512, on the machine that the results come from."""
 CHARTED = {
@@ -119,7 +119,13 @@ def chart(rows: Sequence[Row]) -> Figure:
             [float(found[case][f"{side}_{unit}"]) for case in CHARTED] for side in ("peer", "ours")
         )
         places = range(len(CHARTED))
-        axes.barh([y - 0.2 for y in places], peer, 0.4, color="#b4b8bf", label="best PyTorch")
+        axes.barh(
+            [y - 0.2 for y in places],
+            peer,
+            0.4,
+            color="#b4b8bf",
+            label="eager PyTorch",
+        )
         bars = axes.barh([y + 0.2 for y in places], ours, 0.4, color="#1f6feb", label="sdc-kernels")
         axes.bar_label(
             bars, [f"{a / b:.1f}x" for a, b in zip(peer, ours, strict=True)], padding=3, fontsize=8
@@ -133,7 +139,7 @@ def chart(rows: Sequence[Row]) -> Figure:
 
 
 def main() -> None:
-    with (HERE / "results" / "cpu.csv").open(newline="") as file:
+    with (HERE / "results.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
     chart(rows).savefig(DOCS / "speed.png", dpi=110)
     page = DOCS / "benchmarks.md"

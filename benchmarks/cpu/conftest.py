@@ -14,10 +14,10 @@ from typing import Any
 
 import pytest
 import workers
-from workers import AVX2_ONLY, TUNED_ALLOCATOR, Worker
-from workloads import Workload
+from workers import AVX2_ONLY, TUNED_ALLOCATOR, WorkerProcess
+from workloads import CpuWorkload
 
-RESULTS = Path(__file__).parent / "results" / "cpu.csv"
+RESULTS = Path(__file__).parent / "results.csv"
 COLUMNS = (
     "suite",
     "case",
@@ -43,8 +43,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @functools.cache
-def _worker(ours: bool, avx2: bool) -> Worker:
-    return Worker(({} if ours else TUNED_ALLOCATOR) | (AVX2_ONLY if avx2 else {}))
+def _worker(ours: bool, avx2: bool) -> WorkerProcess:
+    return WorkerProcess(({} if ours else TUNED_ALLOCATOR) | (AVX2_ONLY if avx2 else {}))
 
 
 def _is_ours(contender: str) -> bool:
@@ -61,7 +61,7 @@ class Race:
 
     def __call__(
         self,
-        workload: Workload,
+        workload: CpuWorkload,
         contenders: Sequence[str] = ("fused", "eager-nhwc", "eager-nchw"),
         threads: int = 2,
         avx2: bool = False,
@@ -101,7 +101,7 @@ class Race:
             "native": int(any(native)),
         }
         for column, name in (("ours_mb", ours), ("peer_mb", peer)) if memory else ():
-            with contextlib.closing(Worker({})) as fresh:
+            with contextlib.closing(WorkerProcess({})) as fresh:
                 self.row[column] = round(fresh(workers.peak_growth, workload, name, threads) / 1e6)
         self.benchmark.extra_info.update(self.row, seconds=times)
         _rows[self.row["suite"], self.row["case"]] = self.row

@@ -21,7 +21,7 @@ MOST_ELEMENTS = 3_000_000
 """In the input. It keeps the whole suite to a few minutes."""
 
 
-class InvertedResidual(nn.Module):
+class UserBlock(nn.Module):
     """A user's own block, which ``fuse`` has to find."""
 
     def __init__(
@@ -144,7 +144,7 @@ class RandomChain:
                 "sdc": sk.SdcBlock,
                 "dpd": sk.DPDBlock,
                 "psd": sk.PSDBlock,
-                "inverted": InvertedResidual,
+                "inverted": UserBlock,
             },
             "successive": sk.SuccessiveDepthwiseConv2d,
             "depthwise": sk.DepthwiseConv2d,

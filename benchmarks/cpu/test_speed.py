@@ -1,4 +1,4 @@
-"""CPU speed and memory against the fastest peer: ``pytest benchmarks -k SUITE``."""
+"""CPU speed and memory against the fastest peer: ``pytest benchmarks/cpu -k SUITE``."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import pytest
 import sdc_models
 from conftest import Race
 from random_chains import RandomChain
-from workloads import Inference, Op, Training
+from workloads import BareOp, Inference, Training
 
 BATCHES = {32: 128, 224: 32, 240: 8}
 NETWORKS = {
@@ -36,21 +36,21 @@ OPTIONS: list[tuple[str, dict[str, Any]]] = [
 # The layers of SdcNet-S and -IS, DPDNet and PSDNet50.
 OPS = [
     *(
-        Op("successive", 128, *shape)
+        BareOp("successive", 128, *shape)
         for shape in [(144, 32), (144, 32, 2), (216, 16), (432, 8), (576, 8, 2), (900, 4)]
     ),
-    *(Op("successive", 32, *shape) for shape in [(108, 56, 2), (324, 14)]),
+    *(BareOp("successive", 32, *shape) for shape in [(108, 56, 2), (324, 14)]),
     *(
-        Op("multiplier", 128, *shape, 6)
+        BareOp("multiplier", 128, *shape, 6)
         for shape in [(32, 32, 1), (24, 32, 2), (32, 16, 1), (64, 16, 2), (96, 8, 1)]
     ),
-    *(Op("multiplier", 128, *shape, 4) for shape in [(32, 32, 1), (64, 16, 1), (128, 8, 1)]),
+    *(BareOp("multiplier", 128, *shape, 4) for shape in [(32, 32, 1), (64, 16, 1), (128, 8, 1)]),
     *(
-        Op("reorder", 128, 6 * width, size, 1, width, 3)
+        BareOp("reorder", 128, 6 * width, size, 1, width, 3)
         for width, size in [(24, 32), (36, 16), (72, 8), (96, 8), (150, 4)]
     ),
     *(
-        Op("reorder", 32, 3 * width, size, 1, width, 3)
+        BareOp("reorder", 32, 3 * width, size, 1, width, 3)
         for width, size in [(54, 28), (108, 14), (216, 7)]
     ),
 ]
@@ -91,7 +91,7 @@ def test_drop_in(race: Race, name: str) -> None:
 
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: "-".join(map(str, vars(op).values())))
-def test_ops(race: Race, op: Op) -> None:
+def test_ops(race: Race, op: BareOp) -> None:
     race(op, ["fused-nhwc", "fused-nchw", "eager-nhwc", "eager-nchw"], turn_seconds=0.04)
 
 

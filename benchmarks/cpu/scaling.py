@@ -10,7 +10,7 @@ import timeit
 import sdc_models
 import torch
 from torch import Tensor, nn
-from workers import Worker, status_bytes
+from workers import WorkerProcess, status_bytes
 
 import sdc_kernels as sk
 from sdc_kernels.cpu import pool
@@ -72,7 +72,7 @@ def footprint(name: str, batch: int) -> str:
 
 def footprints() -> None:
     for case in ("sdcnet_s", 100), ("sdcnet_m", 100), ("sdcnet_l", 100), ("sdcnet_btd", 155):
-        with contextlib.closing(Worker({})) as fresh:
+        with contextlib.closing(WorkerProcess({})) as fresh:
             print(fresh(footprint, *case))
 
 
