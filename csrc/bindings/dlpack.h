@@ -12,7 +12,7 @@ enum DeviceType : int32_t { kCpu = 1, kPinnedCpu = 3 };
 enum TypeCode : uint8_t { kUnsigned = 1, kFloat = 2, kBfloat = 4 };
 
 // DLManagedTensor, with its nested structs spelt out.
-struct Tensor {
+struct ManagedTensor {
   void* data;
   DeviceType device_type;
   int32_t device_index;
@@ -24,7 +24,7 @@ struct Tensor {
   const int64_t* strides;
   uint64_t byte_offset;
   void* owner;
-  void (*deleter)(Tensor*);
+  void (*deleter)(ManagedTensor*);
 };
 
 }  // namespace sdc::dlpack

@@ -16,27 +16,33 @@ namespace {
 // Those that this CPU has, of the features that the build lists.
 std::set<std::string> cpu_features() {
   std::set<std::string> found;
-#define SDC_FEATURE(name) \
-  if (__builtin_cpu_supports(name)) found.insert(name);
+#define SDC_FEATURE(name)           \
+  if (__builtin_cpu_supports(name)) \
+    found.insert(name);
   SDC_FEATURES
   return found;
 }
 
 int64_t byte_count(const std::vector<int64_t>& shape, int bits) {
-  if (bits != 8 && bits != 16 && bits != 32) throw py::value_error("bits must be 8, 16 or 32");
+  if (bits != 8 && bits != 16 && bits != 32)
+    throw py::value_error("bits must be 8, 16 or 32");
   int64_t bytes = bits / 8;
   for (int64_t size : shape) {
-    if (size < 1) throw py::value_error("sizes must be positive");
-    if (__builtin_mul_overflow(bytes, size, &bytes)) throw std::bad_alloc();
+    if (size < 1)
+      throw py::value_error("sizes must be positive");
+    if (__builtin_mul_overflow(bytes, size, &bytes))
+      throw std::bad_alloc();
   }
   return bytes;
 }
 
 std::vector<int64_t> dense_strides(const std::vector<int64_t>& shape, bool channels_last) {
-  if (channels_last && shape.size() != 4) throw py::value_error("channels-last needs 4 sizes");
+  if (channels_last && shape.size() != 4)
+    throw py::value_error("channels-last needs 4 sizes");
   std::vector<int> innermost_first(shape.size());
   std::iota(innermost_first.rbegin(), innermost_first.rend(), 0);
-  if (channels_last) innermost_first = {1, 3, 2, 0};
+  if (channels_last)
+    innermost_first = {1, 3, 2, 0};
   std::vector<int64_t> strides(shape.size());
   int64_t stride = 1;
   for (int axis : innermost_first) {
@@ -53,7 +59,7 @@ class PooledTensor {
       : shape_(shape),
         bytes_(byte_count(shape, bits)),
         strides_(dense_strides(shape, channels_last)),
-        lease_(Pool::instance().take(bytes_)),
+        lease_(BufferPool::instance().take(bytes_)),
         tensor_{.data = lease_->data,
                 .device_type = dlpack::kCpu,
                 .device_index = 0,
@@ -67,23 +73,27 @@ class PooledTensor {
                 .owner = this,
                 .deleter = destroy} {}
   PooledTensor(const PooledTensor&) = delete;
-  ~PooledTensor() { Pool::instance().give_back(lease_); }
+  ~PooledTensor() { BufferPool::instance().give_back(lease_); }
 
-  dlpack::Tensor* tensor() { return &tensor_; }
+  dlpack::ManagedTensor* tensor() { return &tensor_; }
 
  private:
-  static void destroy(dlpack::Tensor* tensor) { delete static_cast<PooledTensor*>(tensor->owner); }
+  static void destroy(dlpack::ManagedTensor* tensor) {
+    delete static_cast<PooledTensor*>(tensor->owner);
+  }
 
   const std::vector<int64_t> shape_;
   const int64_t bytes_;
   const std::vector<int64_t> strides_;
-  const Pool::Lease lease_;
-  dlpack::Tensor tensor_;
+  const BufferPool::Lease lease_;
+  dlpack::ManagedTensor tensor_;
 };
 
 void free_unless_taken_over(PyObject* capsule) {
-  if (!PyCapsule_IsValid(capsule, dlpack::kCapsuleName)) return;
-  auto* tensor = static_cast<dlpack::Tensor*>(PyCapsule_GetPointer(capsule, dlpack::kCapsuleName));
+  if (!PyCapsule_IsValid(capsule, dlpack::kCapsuleName))
+    return;
+  auto* tensor =
+      static_cast<dlpack::ManagedTensor*>(PyCapsule_GetPointer(capsule, dlpack::kCapsuleName));
   tensor->deleter(tensor);
 }
 
@@ -96,7 +106,7 @@ py::capsule lend(const std::vector<int64_t>& shape, uint8_t type, uint8_t bits,
 }
 
 std::tuple<size_t, size_t, size_t> pool_usage() {
-  const Pool::Usage usage = Pool::instance().usage();
+  const BufferPool::PoolUsage usage = BufferPool::instance().usage();
   return {usage.lent, usage.idle, usage.peak};
 }
 
@@ -107,6 +117,6 @@ PYBIND11_MODULE(_host, module) {
   using namespace sdc;
   module.def("cpu_features", cpu_features);
   module.def("lend", lend);
-  module.def("release", [] { Pool::instance().release(); });
+  module.def("release", [] { BufferPool::instance().release(); });
   module.def("usage", pool_usage);
 }

@@ -20,12 +20,12 @@ def _missed(size: float, capacity: float) -> float:
     return min(max(size / capacity - 0.6, 0), 1)
 
 
-def cycles_per_move(size: float, teams: int, members: int) -> float:
+def cycles_per_move(size: float, teams: int, team_size: int) -> float:
     """To read or write a vector, where each team keeps going over this many bytes."""
     return (
-        L1_MISS * _missed(size / members, L1_BYTES)
-        + L2_MISS * _missed(size / members, L2_BYTES)
-        + L3_MISS * _missed(size * teams, max(L3_BYTES, L3_BYTES_PER_THREAD * teams * members))
+        L1_MISS * _missed(size / team_size, L1_BYTES)
+        + L2_MISS * _missed(size / team_size, L2_BYTES)
+        + L3_MISS * _missed(size * teams, max(L3_BYTES, L3_BYTES_PER_THREAD * teams * team_size))
     )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,7 +16,6 @@ from .payoff import expected_loss
 from .schedule import schedule
 
 DTYPES = {torch.float32, torch.bfloat16, torch.float16}
-_SAVED_ALIGNMENT = 64
 _TAG = struct.Struct("ii")
 """Ends the saved bytes: the instruction set and the thread count that they were laid out for."""
 
@@ -27,16 +25,19 @@ def _native_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class Plan:
+    """A call's schedule for one instruction set and thread count, and the C++ plan made from it."""
+
     def __init__(self, call: Call, name: str, threads: int) -> None:
         self.module = isa.load(name)
-        self.graph = schedule(call, self.module.LANES, threads)
+        self.graph = schedule(call, self.module, threads)
         self.native = self.module.Plan(self.graph)
         self.tag = _TAG.pack(isa.NAMES.index(name), threads)
         self.saved_bytes = self.native.saved_bytes() + _TAG.size
         # Enough for either direction, so that backward reuses forward's buffer.
         self.workspace_bytes = max(map(self.native.workspace_bytes, {False, call.differentiable}))
         self.statistics = sum(shape.channels for shape in call.normed_shapes)
-        self.outputs = [(call.shapes[v], call.dtypes[v]) for v in call.chain.outputs]
+        self.output_shapes = [call.shapes[value] for value in call.chain.outputs]
+        self.output_dtypes = [call.dtypes[value] for value in call.chain.outputs]
         self.no_statistics = torch.empty((2, 0), dtype=torch.float32, device="cpu")
         self.nothing_saved = torch.empty(0, dtype=torch.uint8, device="cpu")
         self.frozen_tensors = None
@@ -48,7 +49,11 @@ def _try_plan(call: Call, name: str, threads: int) -> Plan | str:
     if unknown := {*call.dtypes, *call.tensor_dtypes} - DTYPES:
         return f"the kernels do not take {unknown.pop()}"
     try:
-        return Plan(call, name, threads)
+        try:
+            return Plan(call, name, threads)
+        except MemoryError:
+            pool.release_workspace()
+            return Plan(call, name, threads)
     except (NotImplementedError, OverflowError) as refusal:
         return str(refusal)
 
@@ -60,12 +65,8 @@ def plan_for(call: Call, key: tuple[str, int] | None = None) -> Any:
 
 
 def describe() -> str:
-    return _description(isa.current(), torch.get_num_threads())
-
-
-@functools.cache
-def _description(name: str, threads: int) -> str:
-    return f"cpu ({name}, {threads} thread{'s' * (threads > 1)})"
+    threads = torch.get_num_threads()
+    return f"cpu ({isa.current()}, {threads} thread{'s' * (threads > 1)})"
 
 
 def cannot_serve(call: Call) -> str | None:
@@ -86,28 +87,23 @@ def _check_storage(tensors: Iterable[Tensor]) -> None:
             raise ValueError("a tensor's storage has been freed")
 
 
+# The next three copy whatever the kernels could not read. Tensors that are mapped from a file, or
+# that a saved-tensor hook hands back, may have any address, strides and dtype.
+
+
 def _image_capsule(plan: Plan, call: Call, x: Tensor | None, dtype: torch.dtype) -> Any:
     if x is None:
         return None
     _check_storage([x])
+    x = x.resolve_neg() if x.is_neg() else x
     dtype = _native_dtype(dtype)
     if plan.graph.direct_rows:
         readable = x.is_contiguous(memory_format=torch.channels_last)
     else:
         readable = 1 in x.stride()[1::2]
-    if not readable or x.dtype != dtype or x.data_ptr() % dtype.itemsize or x.is_neg():
-        x = pool.copy(x.resolve_neg(), dtype, call.channels_last)
+    if not readable or x.dtype != dtype or x.data_ptr() % dtype.itemsize:
+        x = pool.copy(x, dtype, call.channels_last)
     return to_dlpack(x)
-
-
-def _readable(tensor: Tensor, dtype: torch.dtype, alignment: int) -> Tensor:
-    """The tensor, or a copy that the kernels can read.
-
-    A saved-tensor hook may hand back the same numbers at any address and in any strides.
-    """
-    if tensor.dtype == dtype and tensor.is_contiguous() and tensor.data_ptr() % alignment == 0:
-        return tensor
-    return pool.copy(tensor, dtype)
 
 
 def _tensor_capsules(plan: Plan, call: Call, tensors: Sequence[Tensor]) -> Any:
@@ -116,36 +112,51 @@ def _tensor_capsules(plan: Plan, call: Call, tensors: Sequence[Tensor]) -> Any:
     _check_storage(tensors)
     if any(map(Tensor.is_neg, tensors)):
         tensors = [tensor.detach().resolve_neg() for tensor in tensors]
-    # As ``_readable`` does, but a network has hundreds of these, so this spares a call for each.
+    float32 = torch.float32
     floats = [
-        t if t.dtype is torch.float32 and not t.data_ptr() % 4 else t.to(torch.float32, copy=True)
+        t if t.dtype is float32 and t.data_ptr() % 4 == 0 else t.detach().to(float32, copy=True)
         for t in tensors
     ]
-    capsules = plan.module.Tensors(map(to_dlpack, map(Tensor.contiguous, floats)))
+    capsules = plan.module.Capsules(map(to_dlpack, map(Tensor.contiguous, floats)))
     plan.frozen_tensors = capsules if call.frozen else None
     return capsules
 
 
-def _run(
-    direction: Any,
+def _dense(tensor: Tensor, dtype: torch.dtype, alignment: int) -> Tensor:
+    if tensor.dtype == dtype and tensor.is_contiguous() and tensor.data_ptr() % alignment == 0:
+        return tensor
+    return pool.copy(tensor, dtype)
+
+
+def _arguments(
     plan: Plan,
     call: Call,
     operands: Sequence[Tensor],
-    outputs: Any,
-    buffers: tuple[Tensor, Tensor],
-    *grads: Any,
-) -> None:
+    outputs: Iterable[Any],
+    statistics: Tensor,
+    saved: Tensor,
+) -> tuple[Any, ...]:
+    """Those that forward and backward have in common. The outputs are capsules already."""
     count = call.chain.inputs
-    inputs = [_image_capsule(plan, call, operands[i], call.dtypes[i]) for i in range(count)]
-    tensors = _tensor_capsules(plan, call, operands[count:])
-    workspace = pool.borrow((plan.workspace_bytes,), torch.uint8).numpy()
-    direction(inputs, tensors, outputs, map(to_dlpack, buffers), workspace, *grads)
+    return (
+        [_image_capsule(plan, call, operands[i], call.dtypes[i]) for i in range(count)],
+        _tensor_capsules(plan, call, operands[count:]),
+        outputs,
+        to_dlpack(statistics),
+        to_dlpack(saved),
+        to_dlpack(pool.borrow((plan.workspace_bytes,), torch.uint8)),
+    )
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else pool.copy(tensor, dtype, is_channels_last(tensor))
 
 
 def forward(call: Call, operands: Sequence[Tensor]) -> tuple[list[Tensor], Tensor, Tensor]:
     plan: Plan = plan_for(call)
     outputs = [
-        pool.empty(shape, _native_dtype(dtype), call.channels_last) for shape, dtype in plan.outputs
+        pool.empty(shape, _native_dtype(dtype), call.channels_last)
+        for shape, dtype in zip(plan.output_shapes, plan.output_dtypes, strict=True)
     ]
     statistics, saved = plan.no_statistics, plan.nothing_saved
     if plan.statistics:
@@ -153,16 +164,22 @@ def forward(call: Call, operands: Sequence[Tensor]) -> tuple[list[Tensor], Tenso
     if call.differentiable:
         saved = pool.empty((plan.saved_bytes,), torch.uint8)
         saved.numpy().data[-_TAG.size :] = plan.tag
-    _run(plan.native.forward, plan, call, operands, map(to_dlpack, outputs), (statistics, saved))
-    return (
-        [_as(y, dtype) for y, (_, dtype) in zip(outputs, plan.outputs, strict=True)],
-        statistics,
-        saved,
-    )
+    capsules = map(to_dlpack, outputs)
+    plan.native.forward(*_arguments(plan, call, operands, capsules, statistics, saved))
+    return list(map(_as, outputs, plan.output_dtypes)), statistics, saved
 
 
-def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else pool.copy(tensor, dtype, is_channels_last(tensor))
+def _empty_gradients(plan: Plan, call: Call, operands: Sequence[Tensor]) -> list[Tensor | None]:
+    grads: list[Tensor | None] = []
+    for index, (x, needed) in enumerate(zip(operands, call.needs_grad, strict=True)):
+        if not needed:
+            grads.append(None)
+        elif index < call.chain.inputs:
+            channels_last = plan.graph.direct_rows > 0 or is_channels_last(x)
+            grads.append(pool.empty(x.shape, _native_dtype(call.dtypes[index]), channels_last))
+        else:
+            grads.append(pool.empty(x.shape, torch.float32))
+    return grads
 
 
 def backward(
@@ -172,32 +189,21 @@ def backward(
     saved: Tensor,
     grad_outputs: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
-    statistics = _readable(statistics, torch.float32, 4)
-    saved = _readable(saved, torch.uint8, _SAVED_ALIGNMENT)
+    statistics = _dense(statistics, torch.float32, 4)
+    saved = _dense(saved, torch.uint8, 1)
     name, threads = _TAG.unpack(saved.numpy().data[-_TAG.size :])
     plan: Plan = plan_for(call, (isa.NAMES[name], threads))
-    count, direct = call.chain.inputs, plan.graph.direct_rows > 0
-    grads = [
-        pool.empty(x.shape, _native_dtype(dtype), direct or is_channels_last(x)) if needed else None
-        for x, dtype, needed in zip(operands[:count], call.dtypes, call.needs_grad, strict=False)
-    ] + [
-        pool.empty(tensor.shape, torch.float32) if needed else None
-        for tensor, needed in zip(operands[count:], call.needs_grad[count:], strict=True)
-    ]
+    # Only now is it known which module will read them.
+    saved = _dense(saved, torch.uint8, plan.module.ALIGNMENT)
+    grads = _empty_gradients(plan, call, operands)
     given = [
         _image_capsule(plan, call, grad, dtype)
-        for grad, (_, dtype) in zip(grad_outputs, plan.outputs, strict=True)
+        for grad, dtype in zip(grad_outputs, plan.output_dtypes, strict=True)
     ]
     wanted = [None if grad is None else to_dlpack(grad) for grad in grads]
-    _run(
-        plan.native.backward,
-        plan,
-        call,
-        operands,
-        given,
-        (statistics, saved),
-        wanted[:count],
-        wanted[count:],
+    count = call.chain.inputs
+    plan.native.backward(
+        *_arguments(plan, call, operands, given, statistics, saved), wanted[:count], wanted[count:]
     )
     return [
         None if grad is None else _as(grad, x.dtype)

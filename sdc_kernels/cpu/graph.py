@@ -1,4 +1,7 @@
-"""A chain lowered to the nodes that the C++ kernels run. ``csrc/graph.h`` mirrors these classes."""
+"""A chain lowered to the nodes that the C++ kernels run.
+
+``csrc/plan/graph.h`` declares the same classes, and reads their fields by name.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +11,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..chain import analysis
 from ..chain.call import Call
-from ..chain.ops import Chain, Conv, Gate, Gather, Link, Mean, Pool, Sum, Upsample
-from ..chain.shapes import Shape, channel_origins, padding_of
+from ..chain.ops import Activation, Chain, Conv, Gate, Gather, Link, Mean, Pool, Sum, Upsample
+from ..chain.shapes import Shape, channel_origins
 
 
-class Kind(enum.IntEnum):
+class OpKind(enum.IntEnum):
     INPUT = 0
     DENSE = 1
     DEPTHWISE = 2
@@ -32,6 +36,17 @@ class NormKind(enum.IntEnum):
     BATCH = 2
 
 
+def check_enums(members: dict[str, str]) -> None:
+    """Enums cross as numbers, so the C++ must list the same names in the same order."""
+    for kind in OpKind, NormKind, Activation:
+        ours = ", ".join(f"k{kind(number).name.title()}" for number in range(len(kind)))
+        if members[kind.__name__] != ours:
+            raise ImportError(
+                f"the C++ kernels were built for another {kind.__name__}: they have "
+                f"{members[kind.__name__]}, but Python has {ours}"
+            )
+
+
 class Grid(NamedTuple):
     """The size of a map, and of the tile of it that one lane holds."""
 
@@ -41,7 +56,18 @@ class Grid(NamedTuple):
     tile_width: int
 
 
-class Run(NamedTuple):
+class Tiles(NamedTuple):
+    """How many lanes share an image."""
+
+    down: int = 1
+    across: int = 1
+
+    @property
+    def per_image(self) -> int:
+        return self.down * self.across
+
+
+class ChannelRun(NamedTuple):
     """Consecutive channels of one node's value."""
 
     value: int
@@ -51,10 +77,10 @@ class Run(NamedTuple):
 
 @dataclass
 class Node:
-    op: Kind
+    op: OpKind
     channels: int
     grid: Grid
-    sources: list[Run] = field(default_factory=list)
+    sources: list[ChannelRun] = field(default_factory=list)
     """The channels that it reads, operand after operand, with every Gather undone."""
     columns: list[int] = field(default_factory=list)
     """For each source channel of a dense conv, its index in a row of the weight."""
@@ -65,7 +91,7 @@ class Node:
     groups: int = 1
     norm: NormKind = NormKind.NONE
     eps: float = 0.0
-    activation: int = 0
+    activation: Activation = Activation.NONE
     # Indices into the call's tensors.
     weight: int = -1
     bias: int = -1
@@ -78,6 +104,8 @@ class Node:
     """Save the value if backward needs it, rather than compute it again."""
     uncached: bool = False
     """Write the value and its gradient past the caches, which could not hold them."""
+    macs: int = 1
+    """Multiply-adds for each output element. Only the schedule reads this."""
 
     @property
     def source_channels(self) -> int:
@@ -85,19 +113,13 @@ class Node:
 
     @property
     def is_depthwise(self) -> bool:
-        return Kind.DEPTHWISE <= self.op <= Kind.UPSAMPLE
+        return OpKind.DEPTHWISE <= self.op <= OpKind.UPSAMPLE
 
     @property
     def slides(self) -> bool:
         """Whether an output pixel reads other pixels than its own, through a window."""
         plain = (self.kernel, self.stride, self.pad_top, self.pad_left) == (1, 1, 0, 0)
         return self.is_depthwise or not plain
-
-    @property
-    def macs(self) -> int:
-        """Per output element."""
-        depth = self.source_channels // self.groups if self.op == Kind.DENSE else 1
-        return depth * (1 if self.op == Kind.UPSAMPLE else self.kernel**2)
 
 
 @dataclass
@@ -117,35 +139,34 @@ class Graph:
     batch: int
     inputs: int
     nodes: list[Node]
-    outputs: list[list[Run]]
+    outputs: list[list[ChannelRun]]
     tensor_needs_grad: list[bool]
     stages: list[Stage] = field(default_factory=list)
-    tiles: tuple[int, int] = (1, 1)
-    """How many lanes share an image, down and across."""
+    tiles: Tiles = field(default_factory=Tiles)
     pass_images: int = 0
     """How many images go through the whole chain together."""
     teams: int = 1
     """Each team of threads takes its own passes."""
-    members: int = 1
+    team_size: int = 1
     direct_rows: int = 0
     """Unless zero, the graph needs no planes, and goes this many rows at a time."""
 
 
-def _as_runs(channels: Iterable[tuple[int, int]]) -> list[Run]:
+def _as_runs(channels: Iterable[tuple[int, int]]) -> list[ChannelRun]:
     runs: list[list[int]] = []
     for node, channel in channels:
         if runs and runs[-1][0] == node and runs[-1][1] + runs[-1][2] == channel:
             runs[-1][2] += 1
         else:
             runs.append([node, channel, 1])
-    return [Run(*run) for run in runs]
+    return [ChannelRun(*run) for run in runs]
 
 
 class _Wiring(NamedTuple):
     node_of: dict[int, int]
-    sources: dict[int, tuple[list[Run], list[int]]]
+    sources: dict[int, tuple[list[ChannelRun], list[int]]]
     """By value: the runs that its link reads, and a dense conv's columns."""
-    outputs: list[list[Run]]
+    outputs: list[list[ChannelRun]]
 
 
 @functools.lru_cache(maxsize=256)
@@ -175,22 +196,19 @@ def _wiring(
     return _Wiring(node_of, sources, [_as_runs(channels_of([value])) for value in outputs])
 
 
-_KINDS = {Sum: Kind.SUM, Mean: Kind.MEAN, Gate: Kind.GATE, Upsample: Kind.UPSAMPLE}
+_KINDS = {Sum: OpKind.SUM, Mean: OpKind.MEAN, Gate: OpKind.GATE, Upsample: OpKind.UPSAMPLE}
 
 
 def _describe_link(node: Node, link: Link, source: Shape) -> None:
     op = link.op
     if isinstance(op, Conv):
-        node.op, node.groups = Kind.DENSE if node.columns else Kind.DEPTHWISE, op.groups
+        node.op, node.groups = OpKind.DENSE if node.columns else OpKind.DEPTHWISE, op.groups
     elif isinstance(op, Pool):
-        node.op = Kind.AVERAGE if op.kind == "avg" else Kind.MAX
+        node.op = OpKind.AVERAGE if op.kind == "avg" else OpKind.MAX
     else:
         node.op = _KINDS[type(op)]
-    if isinstance(op, Conv | Pool):
-        node.kernel, node.stride = op.kernel, op.stride
-        node.pad_top, node.pad_left = (padding_of(op, size)[0] for size in source[2:])
-    elif isinstance(op, Upsample):
-        node.kernel = node.stride = op.factor
+    node.kernel, node.stride, node.pad_top, node.pad_left = analysis.window_of(op, source)
+    node.macs = analysis.macs_per_element(op, source)
     if link.norm:
         node.norm, node.eps = NormKind.BATCH if link.norm.batch else NormKind.FIXED, link.norm.eps
     node.activation = link.activation
@@ -198,20 +216,20 @@ def _describe_link(node: Node, link: Link, source: Shape) -> None:
 
 def lower(call: Call) -> Graph:
     """One node for each input and each link but the Gathers, with whole images as tiles."""
+    if analysis.trains_fixed_statistics(call):
+        raise NotImplementedError("a norm's running statistics need a gradient")
     chain, shapes = call.chain, call.shapes
     wiring = _wiring(chain.inputs, chain.links, chain.outputs, tuple(s.channels for s in shapes))
     nodes = []
     for value in wiring.node_of:
         _, channels, height, width = shapes[value]
-        nodes.append(node := Node(Kind.INPUT, channels, Grid(height, width, height, width)))
+        nodes.append(node := Node(OpKind.INPUT, channels, Grid(height, width, height, width)))
         node.needs_grad = call.value_needs_grad[value]
         if value >= chain.inputs:
             link = chain.links[value - chain.inputs]
             node.sources, node.columns = wiring.sources[value]
             _describe_link(node, link, shapes[link.sources[0]])
-    needs_grad = list(call.needs_grad[chain.inputs :])
     for index, slot in enumerate(chain.slots):
-        if needs_grad[index] and slot.role in ("mean", "variance"):
-            raise NotImplementedError("a norm's running statistics need a gradient")
         setattr(nodes[wiring.node_of[chain.inputs + slot.link]], slot.role, index)
+    needs_grad = list(call.needs_grad[chain.inputs :])
     return Graph(shapes[0].batch, chain.inputs, nodes, wiring.outputs, needs_grad)

@@ -10,13 +10,13 @@ from types import ModuleType
 # The extension then shares the OpenMP runtime, and so the threads, that PyTorch has loaded.
 import torch  # noqa: F401
 
+from .graph import check_enums
 from .instruction_sets import FEATURES
 
 NAMES = tuple(FEATURES)
 
 
-@functools.cache
-def load(name: str) -> ModuleType:
+def _import(name: str) -> ModuleType:
     try:
         return importlib.import_module(f"._{name}", __package__)
     except ModuleNotFoundError as error:
@@ -24,9 +24,18 @@ def load(name: str) -> ModuleType:
         raise ImportError(message) from error
 
 
+@functools.cache
 def host() -> ModuleType:
     """The module for what all instruction sets share."""
-    return load("host")
+    return _import("host")
+
+
+@functools.cache
+def load(name: str) -> ModuleType:
+    """The kernels for one instruction set."""
+    module = _import(name)
+    check_enums(module.ENUM_MEMBERS)
+    return module
 
 
 @functools.cache
@@ -41,7 +50,8 @@ def supported() -> tuple[str, ...]:
 def _best_up_to(cap: str) -> str:
     if cap not in NAMES:
         raise ValueError(f"SDC_KERNELS_ISA must be one of {', '.join(NAMES)}, not {cap!r}")
-    return next(name for name in NAMES[NAMES.index(cap) :] if name in supported())
+    # If a partial build has none of them, loading the generic one says so.
+    return next((name for name in NAMES[NAMES.index(cap) :] if name in supported()), "generic")
 
 
 def current() -> str:

@@ -6,7 +6,7 @@ import torch
 
 from ..chain.call import Call
 from .direct import FEWEST_ROWS
-from .graph import Graph, Kind, Node, NormKind
+from .graph import Graph, Node, NormKind, OpKind
 
 SMALL_MACS = 2_000_000
 """Below this, PyTorch's cost per op outweighs everything else."""
@@ -22,18 +22,19 @@ def _elements(graph: Graph, node: Node) -> int:
 
 def _is_bare_depthwise(node: Node) -> bool:
     bare = node.norm == NormKind.NONE and not node.activation
-    return bare and node.op == Kind.DEPTHWISE and node.channels == node.source_channels
+    return bare and node.op == OpKind.DEPTHWISE and node.channels == node.source_channels
 
 
 def _bfloat16_gain() -> int:
     """Roughly how much faster than float32 this CPU multiplies bfloat16 matrices."""
-    if torch.cpu._is_amx_tile_supported():
+    capabilities = torch.cpu.get_capabilities()
+    if capabilities.get("amx_tile"):
         return 8
-    return 2 if torch.cpu._is_avx512_bf16_supported() else 1
+    return 2 if capabilities.get("avx512_bf16") else 1
 
 
 def expected_loss(call: Call, graph: Graph) -> str | None:
-    nodes = [node for node in graph.nodes if node.op not in (Kind.INPUT, Kind.RETILE)]
+    nodes = [node for node in graph.nodes if node.op not in (OpKind.INPUT, OpKind.RETILE)]
     macs = [_elements(graph, node) * node.macs for node in nodes]
     if sum(macs) < SMALL_MACS or not nodes:
         return None
@@ -42,7 +43,7 @@ def expected_loss(call: Call, graph: Graph) -> str | None:
         if not in_bands and nodes[0].channels >= FULL_VECTOR:
             return "PyTorch runs this bare channels-last depthwise conv as fast"
     if torch.bfloat16 in call.dtypes and (gain := _bfloat16_gain()) > 1:
-        dense = sum(count for count, node in zip(macs, nodes, strict=True) if node.op == Kind.DENSE)
+        dense = sum(n for n, node in zip(macs, nodes, strict=True) if node.op == OpKind.DENSE)
         limit = BFLOAT16_MACS_PER_ELEMENT * 2 / gain * sum(_elements(graph, node) for node in nodes)
         if dense > max(limit, FEWEST_BFLOAT16_MACS):
             return "it is mostly matrix products, which this CPU runs faster in bfloat16"

@@ -20,7 +20,7 @@ _CPU = torch.device("cpu")
 _DLPACK_CODES = {torch.uint8: 1, torch.float16: 2, torch.float32: 2, torch.bfloat16: 4}
 
 
-class Usage(NamedTuple):
+class PoolUsage(NamedTuple):
     """In bytes."""
 
     lent: int
@@ -29,8 +29,8 @@ class Usage(NamedTuple):
     """The most that was lent at once since the last release."""
 
 
-def usage() -> Usage:
-    return Usage(*isa.host().usage())
+def usage() -> PoolUsage:
+    return PoolUsage(*isa.host().usage())
 
 
 def release_workspace() -> None:

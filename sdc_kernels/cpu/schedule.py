@@ -3,12 +3,13 @@ backward recomputes, and how threads divide the images."""
 
 from __future__ import annotations
 
-import collections
 from math import ceil
+from types import ModuleType
 
+from ..chain import analysis
 from ..chain.call import Call
 from .direct import direct_rows
-from .graph import Graph, Kind, Node, Run, Stage, lower
+from .graph import ChannelRun, Graph, Node, OpKind, Stage, lower
 from .slicing import CHEAP_MACS, choose_slices
 from .tiling import apply_tiles, choose_tiles
 
@@ -19,29 +20,31 @@ MACS_PER_THREAD = 200_000
 def _extends(graph: Graph, stage: Stage, node: Node) -> bool:
     """Whether each slice of the stage yields the same slice of the node."""
     first = graph.nodes[stage.begin]
-    if stage.projects or Kind.MAX in (first.op, node.op) or not node.is_depthwise:
+    if stage.projects or OpKind.MAX in (first.op, node.op) or not node.is_depthwise:
         return False
     # A stride could enlarge the tiles of 1x1 maps, but those of a gate must stay as they are.
-    if first.op == Kind.GATE and first.grid[:2] == (1, 1):
+    if first.op == OpKind.GATE and first.grid[:2] == (1, 1):
         return False
-    if first.op in (Kind.SUM, Kind.MEAN) or (
-        first.op == Kind.DENSE and first.slides and first.macs > CHEAP_MACS
+    if first.op in (OpKind.SUM, OpKind.MEAN) or (
+        first.op == OpKind.DENSE and first.slides and first.macs > CHEAP_MACS
     ):
         return False
     value = node.sources[0].value
-    if value < stage.begin or node.sources != [Run(value, 0, graph.nodes[value].channels)]:
+    if value < stage.begin or node.sources != [ChannelRun(value, 0, graph.nodes[value].channels)]:
         return False
     # Tiles line up for one change of size.
-    members = [*graph.nodes[stage.begin : stage.end], node]
-    return sum(member.stride > 1 for member in members) <= 1
+    nodes = [*graph.nodes[stage.begin : stage.end], node]
+    return sum(other.stride > 1 for other in nodes) <= 1
 
 
-def _projects(graph: Graph, stage: Stage, index: int, readers: dict[int, set[int]]) -> bool:
+def _projects(graph: Graph, stage: Stage, index: int, readers: dict[int, list[int]]) -> bool:
     """Whether the node is a 1x1 conv that lets the stage's last value exist a slice at a time."""
     node, last = graph.nodes[index], graph.nodes[index - 1]
-    if stage.projects or node.op != Kind.DENSE or node.slides or readers[index - 1] != {index}:
+    if stage.projects or node.op != OpKind.DENSE or node.slides:
         return False
-    if last.op in (Kind.DENSE, Kind.MAX, Kind.MEAN, Kind.SUM):
+    if readers.get(index - 1) != [index]:
+        return False
+    if last.op in (OpKind.DENSE, OpKind.MAX, OpKind.MEAN, OpKind.SUM):
         return False
     # Tiles may differ on the two sides of a stride, even where a 1x1 map stays 1x1.
     strided = [i for i in range(stage.begin, index) if graph.nodes[i].stride > 1]
@@ -49,10 +52,8 @@ def _projects(graph: Graph, stage: Stage, index: int, readers: dict[int, set[int
 
 
 def _find_stages(graph: Graph) -> None:
-    readers: dict[int, set[int]] = collections.defaultdict(set)
-    for index, runs in enumerate([*(node.sources for node in graph.nodes), *graph.outputs]):
-        for run in runs:
-            readers[run.value].add(index)
+    reads = [*(node.sources for node in graph.nodes), *graph.outputs]
+    readers = analysis.readers([run.value for run in runs] for runs in reads)
     for index, node in enumerate(graph.nodes[graph.inputs :], graph.inputs):
         stage = graph.stages[-1] if graph.stages else None
         if stage and _extends(graph, stage, node):
@@ -64,20 +65,20 @@ def _find_stages(graph: Graph) -> None:
             graph.stages.append(Stage(index, index + 1, [0, width]))
 
 
-def schedule(call: Call, lanes: int, threads: int) -> Graph:
-    """Raises NotImplementedError for the few chains that the kernels have no way to run."""
-    graph = lower(call)
+def schedule(call: Call, module: ModuleType, threads: int) -> Graph:
+    """For one instruction set's module. Raises NotImplementedError if it has no way to run it."""
+    graph, lanes = lower(call), module.LANES
     macs = sum(n.channels * n.grid.height * n.grid.width * (n.macs + 8) for n in graph.nodes)
     threads = max(min(threads, graph.batch * macs // MACS_PER_THREAD), 1)
     _find_stages(graph)
-    graph.direct_rows = direct_rows(call, graph, lanes)
+    graph.direct_rows = direct_rows(call, graph, module)
     if graph.direct_rows:
-        graph.pass_images, graph.members = graph.batch, threads
+        graph.pass_images, graph.team_size = graph.batch, threads
         return graph
     choose_tiles(graph, lanes, threads, call.channels_last)
     apply_tiles(graph)
     graph.teams = min(ceil(graph.batch / graph.pass_images), threads)
-    graph.members = threads // graph.teams
+    graph.team_size = threads // graph.teams
     for stage in graph.stages:
         choose_slices(graph, stage, lanes)
     return graph

@@ -8,10 +8,10 @@ from __future__ import annotations
 from math import ceil
 
 from . import costs
-from .graph import Graph, Kind, Node, Stage
+from .graph import Graph, Node, OpKind, Stage
 
-ROW_TILE = 6
-"""The 1x1 convs' register tile. Slices are multiples of it."""
+MICROTILE_ROWS = 6
+"""Of the gemm behind the 1x1 convs. Slices are multiples of it."""
 CHEAP_MACS = 50
 """Up to this many per element, recomputing a value beats fetching it from memory."""
 LARGEST_SLICE_BYTES, LARGEST_SLICE_SHARE = 48 << 20, 1 / 8
@@ -20,20 +20,20 @@ UNCACHED_BYTES = 24 << 20
 """Larger slices are written past the caches."""
 # Rough costs in cycles.
 RESTART = 1.0
-"""For a product to store and reload its sums, or to stage a vector again."""
+"""For a gemm to store and reload its sums, or to pack a vector again."""
 SLICE = 1500
 """For each node to start a slice, and for threads to meet."""
 
 
 def choose_slices(graph: Graph, stage: Stage, lanes: int) -> None:
-    members = graph.nodes[stage.begin : stage.end]
-    if len(members) == 1:
+    staged = graph.nodes[stage.begin : stage.end]
+    if len(staged) == 1:
         return
-    first, last, width = members[0], members[-1], stage.cuts[-1]
-    sliced = members[: len(members) - stage.projects]
+    first, last, width = staged[0], staged[-1], stage.cuts[-1]
+    sliced = staged[: len(staged) - stage.projects]
     for node in sliced:
         node.keep = node.macs > CHEAP_MACS
-    blocks = ceil(graph.pass_images / (lanes // (graph.tiles[0] * graph.tiles[1])))
+    blocks = ceil(graph.pass_images / (lanes // graph.tiles.per_image))
     training = last.needs_grad
 
     def plane(node: Node) -> int:
@@ -43,7 +43,7 @@ def choose_slices(graph: Graph, stage: Stage, lanes: int) -> None:
     wide = sum(plane(node) * node.channels // width for node in sliced)
     wide_moves = wide * (9 if training else 2)
     narrow = narrow_moves = 0.0
-    if first.op == Kind.DENSE:
+    if first.op == OpKind.DENSE:
         narrow = plane(graph.nodes[first.sources[0].value]) * first.source_channels / first.groups
         narrow_moves = narrow * (5 if training else 1) * first.kernel
     if stage.projects:
@@ -53,18 +53,18 @@ def choose_slices(graph: Graph, stage: Stage, lanes: int) -> None:
     held = 4 * lanes * (1.7 if training else 0.8)
 
     def per_move(vectors: float) -> float:
-        return costs.cycles_per_move(vectors * held, graph.teams, graph.members)
+        return costs.cycles_per_move(vectors * held, graph.teams, graph.team_size)
 
     def cycles(cuts: list[int]) -> float:
         count = len(cuts) - 1
         size = wide * width / count
         total = wide_moves * width * per_move(size + narrow / 3)
         total += narrow_moves * count * (RESTART + per_move(size + narrow))
-        return total + SLICE * count * len(members) * graph.members * (3 if training else 0.2)
+        return total + SLICE * count * len(staged) * graph.team_size * (3 if training else 0.2)
 
-    step = max(ROW_TILE // (sliced[-1].channels // width), 1)
-    groups = first.groups if first.op == Kind.DENSE else 1
-    # Slices that straddle two groups would split into short register tiles.
+    step = max(MICROTILE_ROWS // (sliced[-1].channels // width), 1)
+    groups = first.groups if first.op == OpKind.DENSE else 1
+    # Slices that straddle two groups would split into short microtiles.
     span = width // groups
     steps = ceil(span / step)
     choices = [[*range(0, width, span * k), width] for k in range(groups, 1, -1)]

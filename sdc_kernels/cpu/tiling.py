@@ -8,12 +8,12 @@ import itertools
 from math import ceil
 
 from . import costs
-from .graph import Graph, Grid, Kind, Node, NormKind, Run, Stage
+from .graph import ChannelRun, Graph, Grid, Node, NormKind, OpKind, Stage, Tiles
 
 # Rough costs in cycles, per vector unless they say otherwise.
 ELEMENT, HALO, MASK, RETILE, TRANSPOSE = 3.0, 2.0, 0.3, 28.0, 4.0
-STRETCH = 20.0
-"""For each lane to move on to another stretch of a tensor."""
+NEW_ROW = 20.0
+"""For each lane to move on to another row of a tensor. Rows that follow each other are one."""
 LONG_ROWS = 1.0
 """Where a band of rows outgrows L1."""
 WEIGHT, TRAINED_WEIGHT = 0.15, 1.0
@@ -24,11 +24,11 @@ SHARING = 0.85
 """Threads that share a pass speed it up by their count to this power."""
 
 
-def _natural(grid: Grid, tiles: tuple[int, int]) -> Grid:
-    return Grid(*grid[:2], ceil(grid.height / tiles[0]), ceil(grid.width / tiles[1]))
+def _natural(grid: Grid, tiles: Tiles) -> Grid:
+    return Grid(*grid[:2], ceil(grid.height / tiles.down), ceil(grid.width / tiles.across))
 
 
-def _enlarged(coarse: Grid, fine: Grid, stride: int, tiles: tuple[int, int]) -> Grid:
+def _enlarged(coarse: Grid, fine: Grid, stride: int, tiles: Tiles) -> Grid:
     """The fine grid whose tiles line up with the coarse one's, so that all lanes move alike."""
     sizes = (coarse[2 + axis] * stride if tiles[axis] > 1 else fine[axis] for axis in (0, 1))
     return Grid(fine.height, fine.width, *sizes)
@@ -39,7 +39,7 @@ def _can_cut(graph: Graph, axis: int) -> bool:
     return all(
         node.grid[axis] == ceil(graph.nodes[node.sources[0].value].grid[axis] / node.stride)
         for node in graph.nodes
-        if node.slides and node.op != Kind.UPSAMPLE
+        if node.slides and node.op != OpKind.UPSAMPLE
     )
 
 
@@ -49,7 +49,8 @@ class _Level:
 
     cycles: float = 0
     channels: int = 0
-    windows: int = 0
+    sliding: int = 0
+    """Channels that a kernel slides over."""
     halo: int = 0
     whole: int = 0
     """Channels that outlast their stage."""
@@ -67,7 +68,7 @@ def _levels(graph: Graph) -> dict[Grid, _Level]:
         level.channels += node.channels
         level.transposed += node.channels * (value in edges)
         if node.slides:
-            level.windows += node.source_channels
+            level.sliding += node.source_channels
             level.halo += node.source_channels * (node.kernel - 1)
         if value in whole:
             level.whole += node.channels
@@ -85,14 +86,14 @@ def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) ->
     strided = {
         (graph.nodes[node.sources[0].value].grid, node.grid, node.stride)
         for node in graph.nodes
-        if node.stride > 1 and node.op != Kind.UPSAMPLE
+        if node.stride > 1 and node.op != OpKind.UPSAMPLE
     }
     # Inputs arrive on whichever grid is wanted, but what a stage makes may have to be retiled.
     made = {graph.nodes[stage.end - 1].grid for stage in graph.stages}
     vector = 4 * lanes
 
-    def cycles(tiles: tuple[int, int], images: int) -> float:
-        blocks, passes = ceil(images / (lanes // (tiles[0] * tiles[1]))), ceil(graph.batch / images)
+    def cycles(tiles: Tiles, images: int) -> float:
+        blocks, passes = ceil(images / (lanes // tiles.per_image)), ceil(graph.batch / images)
         teams = min(passes, threads)
         total = per_pass
         for grid, level in levels.items():
@@ -105,11 +106,11 @@ def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) ->
                 level.channels + 3 * level.whole + 3 * level.transposed
             ) * costs.cycles_per_move(held, teams, threads // teams)
             each += level.channels * MASK * (vectors * lanes != images * grid.height * grid.width)
-            each += level.windows * LONG_ROWS * (8 * width * vector > costs.L1_BYTES)
-            stretch = height * width if tiles[1] == 1 else width
-            squares = 1 if channels_last else ceil(stretch / lanes) * lanes / stretch
-            each += level.transposed * (TRANSPOSE * squares + STRETCH / stretch)
-            edge = (tiles[0] > 1) * width + (tiles[1] > 1) * height + 2 * (min(tiles) > 1)
+            each += level.sliding * LONG_ROWS * (8 * width * vector > costs.L1_BYTES)
+            row = height * width if tiles.across == 1 else width
+            squares = 1 if channels_last else ceil(row / lanes) * lanes / row
+            each += level.transposed * (TRANSPOSE * squares + NEW_ROW / row)
+            edge = (tiles.down > 1) * width + (tiles.across > 1) * height + 2 * (min(tiles) > 1)
             total += vectors * each + blocks * level.halo * edge * HALO
         for fine, coarse, stride in strided:
             wanted = _enlarged(_natural(coarse, tiles), fine, stride, tiles)
@@ -125,7 +126,7 @@ def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) ->
             sizes = {min(per_block << k, graph.batch) for k in range(6)}
             if at_once:
                 sizes = {ceil(graph.batch / n) for n in range(1, threads + 1) if threads % n == 0}
-            choices += [((down, across), size) for size in sorted(sizes)]
+            choices += [(Tiles(down, across), size) for size in sorted(sizes)]
     graph.tiles, graph.pass_images = costs.cheapest(choices, lambda choice: cycles(*choice))
 
 
@@ -133,7 +134,7 @@ def _entry_grid(graph: Graph, stage: Stage) -> Grid:
     """The grid that a stage wants its sources on. It changes the size of its maps once at most."""
     source = graph.nodes[graph.nodes[stage.begin].sources[0].value].grid
     for node in graph.nodes[stage.begin : stage.end]:
-        if node.stride > 1 and node.op != Kind.UPSAMPLE:
+        if node.stride > 1 and node.op != OpKind.UPSAMPLE:
             return _enlarged(_natural(node.grid, graph.tiles), source, node.stride, graph.tiles)
     return _natural(source, graph.tiles)
 
@@ -151,7 +152,7 @@ def apply_tiles(graph: Graph) -> None:
     moved = {value: value for value in range(graph.inputs)}
     stages, retiled = [], {}
 
-    def on_grid(run: Run, grid: Grid) -> Run:
+    def on_grid(run: ChannelRun, grid: Grid) -> ChannelRun:
         value = moved[run.value]
         source = nodes[value]
         # A gate's second operand has another size, and keeps its own grid.
@@ -160,25 +161,24 @@ def apply_tiles(graph: Graph) -> None:
             if (value, wanted) not in retiled:
                 retiled[value, wanted] = len(nodes)
                 stages.append(Stage(len(nodes), len(nodes) + 1, [0, source.channels]))
-                nodes.append(
-                    Node(Kind.RETILE, source.channels, wanted, [Run(value, 0, source.channels)])
-                )
+                whole = [ChannelRun(value, 0, source.channels)]
+                nodes.append(Node(OpKind.RETILE, source.channels, wanted, whole))
                 nodes[-1].needs_grad = source.needs_grad
             value = retiled[value, wanted]
         return run._replace(value=value)
 
     for stage in graph.stages:
-        members = old[stage.begin : stage.end]
-        first, entry = members[0], _entry_grid(graph, stage)
+        staged = old[stage.begin : stage.end]
+        first, entry = staged[0], _entry_grid(graph, stage)
         sources = [on_grid(run, entry) for run in first.sources]
-        stages.append(dataclasses.replace(stage, begin=len(nodes), end=len(nodes) + len(members)))
-        for value, node in enumerate(members, stage.begin):
+        stages.append(dataclasses.replace(stage, begin=len(nodes), end=len(nodes) + len(staged)))
+        for value, node in enumerate(staged, stage.begin):
             if node is not first:
                 sources = [run._replace(value=moved[run.value]) for run in node.sources]
             grid = nodes[sources[0].value].grid
-            if node.op == Kind.UPSAMPLE:
+            if node.op == OpKind.UPSAMPLE:
                 grid = _enlarged(grid, node.grid, node.stride, tiles)
-            elif node.stride > 1 or node.grid[:2] != grid[:2] or node.op == Kind.MEAN:
+            elif node.stride > 1 or node.grid[:2] != grid[:2] or node.op == OpKind.MEAN:
                 grid = _natural(node.grid, tiles)
             moved[value] = len(nodes)
             nodes.append(dataclasses.replace(node, grid=grid, sources=sources))

@@ -4,10 +4,10 @@ SDC_KERNELS_ARM_PREFIX names a folder with an aarch64 Python and NumPy, such as 
 """
 
 import dataclasses
-import json
 import os
 import pickle
 import subprocess
+import types
 from pathlib import Path
 
 import chains
@@ -20,25 +20,35 @@ from sdc_kernels.chain.call import describe_call
 from sdc_kernels.cpu import executor
 
 REPLAY = """
-import json, mmap, pickle, types, numpy, _generic
+import mmap, pickle, numpy, _generic
 
 def capsules(arrays):
     return [array.__dlpack__() for array in arrays]
 
 results = []
 for graph, x, tensors, grad, statistics in pickle.load(open("calls", "rb")):
-    plan = _generic.Plan(json.loads(graph, object_hook=lambda d: types.SimpleNamespace(**d)))
+    plan = _generic.Plan(graph)
     y, *grads = [numpy.empty_like(array) for array in (grad, x, *tensors)]
-    saved = numpy.frombuffer(mmap.mmap(-1, plan.saved_bytes() + 1), "uint8")
-    buffers = [numpy.empty(statistics, "float32"), saved]
-    space = mmap.mmap(-1, max(plan.workspace_bytes(False), plan.workspace_bytes(True)))
-    held = _generic.Tensors(capsules(tensors))
-    plan.forward(capsules([x]), held, capsules([y]), capsules(buffers), space)
+    sizes = plan.saved_bytes() + 1, max(plan.workspace_bytes(False), plan.workspace_bytes(True))
+    buffers = [numpy.empty(statistics, "float32")]
+    buffers += [numpy.frombuffer(mmap.mmap(-1, size), "uint8") for size in sizes]
+    held = _generic.Capsules(capsules(tensors))
+    plan.forward(capsules([x]), held, capsules([y]), *capsules(buffers))
     wanted = capsules(grads[:1]), capsules(grads[1:])
-    plan.backward(capsules([x]), held, capsules([grad]), capsules(buffers), space, *wanted)
+    plan.backward(capsules([x]), held, capsules([grad]), *capsules(buffers), *wanted)
     results.append([y, *grads])
 pickle.dump(results, open("results", "wb"))
 """
+
+
+def without_our_classes(value):
+    """The replay cannot import them, since they need PyTorch."""
+    if isinstance(value, list):
+        return list(map(without_our_classes, value))
+    if isinstance(value, tuple) or dataclasses.is_dataclass(value):
+        fields = value._asdict() if isinstance(value, tuple) else vars(value)
+        return types.SimpleNamespace(**{k: without_our_classes(v) for k, v in fields.items()})
+    return int(value) if isinstance(value, int) else value
 
 
 @pytest.mark.slow
@@ -46,10 +56,11 @@ pickle.dump(results, open("results", "wb"))
 def test_the_generic_kernels_on_aarch64(tmp_path):
     pybind11 = pytest.importorskip("pybind11")
     prefix = Path(os.environ["SDC_KERNELS_ARM_PREFIX"])
-    sources = sorted((Path(__file__).parents[2] / "csrc").glob("*.cpp"))
-    includes = [f"-I{path}" for path in (pybind11.get_include(), *prefix.glob("include/python3*"))]
+    csrc = Path(__file__).parents[2] / "csrc"
+    sources = sorted(set(csrc.rglob("*.cpp")) - {csrc / "bindings" / "host.cpp"})
+    folders = csrc, pybind11.get_include(), *prefix.glob("include/python3*")
+    includes = [f"-I{folder}" for folder in folders]
     flags = ["-std=c++20", "-O2", "-fPIC", "-shared", "-fopenmp", "-DSDC_MODULE=_generic"]
-    flags.append("-DSDC_FEATURES=")
     command = ["aarch64-linux-gnu-g++", *flags, *includes, *sources, "-o", "_generic.so"]
     subprocess.run(command, cwd=tmp_path, check=True)
 
@@ -66,7 +77,7 @@ def test_the_generic_kernels_on_aarch64(tmp_path):
             (y,), _ = reference.run(chain, exact)
             grad = torch.randn(y.shape).contiguous(memory_format=torch.channels_last)
             expected.append([y, *torch.autograd.grad(y, exact, grad.double())])
-            graph = json.dumps(dataclasses.asdict(plan.graph))
+            graph = without_our_classes(plan.graph)
             calls.append((graph, arrays[0], arrays[1:], grad.numpy(), 2 * plan.statistics))
     (tmp_path / "calls").write_bytes(pickle.dumps(calls))
     emulator = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", prefix / "bin" / "python"]

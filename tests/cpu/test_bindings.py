@@ -2,33 +2,20 @@
 
 import copy
 import dataclasses
-import mmap
 import random
 
 import chains
 import pytest
 import torch
 from harness import random_operands
-from torch.utils.dlpack import to_dlpack
+from raw_calls import arguments_for, as_capsules, planned
 
-from sdc_kernels.chain.call import describe_call
 from sdc_kernels.chain.ops import Activation
-from sdc_kernels.cpu import executor, isa
-from sdc_kernels.cpu.graph import Graph, Kind
+from sdc_kernels.cpu.graph import Graph, Node, NormKind, OpKind, Stage
 from sdc_kernels.runtime.autograd import run_chain
 
 REFUSALS = ValueError, TypeError, OverflowError, RuntimeError, MemoryError, BufferError
 HOSTILE = [-(2**31), -1, 0, 1, 2, 3, 5, 7, 16, 31, 32, 2**20, 2**31 - 1, 2**40, None, "3", 1.5]
-
-
-def planned(block, size, stride=2, norm=chains.BATCH, layout=torch.contiguous_format):
-    chain = block(size[1], stride, norm)
-    operands = random_operands(chain, [size], layout)
-    for operand, role in zip(
-        operands, ["input", *(slot.role for slot in chain.slots)], strict=True
-    ):
-        operand.requires_grad_(role not in ("mean", "variance"))
-    return executor.Plan(describe_call(chain, operands), isa.current(), 2)
 
 
 def spoilt(value, rng):
@@ -37,7 +24,10 @@ def spoilt(value, rng):
         names = [field.name for field in dataclasses.fields(value)]
         name = rng.choice(names + ["nodes"] * 12 * isinstance(value, Graph))
         return dataclasses.replace(value, **{name: spoilt(getattr(value, name), rng)})
-    if isinstance(value, list | tuple):
+    if isinstance(value, tuple):
+        name = rng.choice(value._fields)
+        return value._replace(**{name: spoilt(getattr(value, name), rng)})
+    if isinstance(value, list):
         items = list(value)
         if not items or rng.random() < 0.1:
             return items[1:] + items[:1] * rng.choice([0, 1, 2])
@@ -53,46 +43,9 @@ def spoilt(value, rng):
     )
 
 
-def arguments_for(graph, module, plan):
-    """Right arguments for backward, whose first five are forward's. Each has no byte to spare."""
-    nodes = graph.nodes
-
-    def images(runs):
-        x = torch.randn(graph.batch, sum(run[2] for run in runs), *nodes[runs[0][0]].grid[:2])
-        return x.contiguous(memory_format=torch.channels_last) if graph.direct_rows else x
-
-    tensors = [torch.ones(1) for _ in graph.tensor_needs_grad]
-    for node in nodes:
-        for role in ("weight", "bias", "scale", "shift", "mean", "variance"):
-            if getattr(node, role) >= 0:
-                inputs = sum(run[2] for run in node.sources)
-                depth = inputs // node.groups * node.kernel**2 if role == "weight" else 1
-                tensors[getattr(node, role)] = torch.rand(node.channels * depth)
-    inputs = [images([(i, 0, nodes[i].channels)]) for i in range(graph.inputs)]
-    statistics = torch.empty(2 * sum(node.channels for node in nodes if node.norm == 2))
-    space = torch.empty(
-        max(plan.workspace_bytes(False), plan.workspace_bytes(True)), dtype=torch.uint8
-    )
-    buffers = [statistics, torch.empty(plan.saved_bytes(), dtype=torch.uint8)]
-    outputs = [images(runs) for runs in graph.outputs]
-    return [
-        inputs,
-        tensors,
-        outputs,
-        buffers,
-        space.numpy(),
-        copy.deepcopy(inputs),
-        copy.deepcopy(tensors),
-    ]
-
-
 def run_both_ways(module, plan, arguments):
-    def capsule(item):
-        return to_dlpack(item) if isinstance(item, torch.Tensor) else item
-
-    given = [list(map(capsule, part)) if isinstance(part, list) else part for part in arguments]
-    given[1] = module.Tensors(given[1])
-    plan.forward(*given[:5])
+    given = as_capsules(module, arguments)
+    plan.forward(*given[:6])
     plan.backward(*given)
 
 
@@ -113,13 +66,14 @@ def test_spoilt_schedules(cpu_backend, block):
         original = rng.choice(sound)
         graph = spoilt(original.graph, rng)
         try:
+            original.module.can_run_direct(graph)
             plan = original.module.Plan(graph)
         except REFUSALS:
             outcomes.append("refused")
             continue
-        small = graph.batch < 100 and graph.teams * graph.members <= 8
+        small = graph.batch < 100 and graph.teams * graph.team_size <= 8
         if small and plan.workspace_bytes(True) + plan.saved_bytes() < 1 << 24:
-            run_both_ways(original.module, plan, arguments_for(graph, original.module, plan))
+            run_both_ways(original.module, plan, arguments_for(graph, plan))
             outcomes.append("ran")
     assert min(outcomes.count("ran"), outcomes.count("refused")) > 20
 
@@ -135,36 +89,60 @@ SPOILERS = {
 }
 
 
+def spoil_last(arguments, name, spoil):
+    given = arguments[name]
+    arguments[name] = [*given[:-1], spoil(given[-1])] if isinstance(given, list) else spoil(given)
+
+
 @pytest.mark.parametrize("spoiler", SPOILERS)
-@pytest.mark.parametrize("position", [0, 1, 2, 3, 5, 6])
-def test_spoilt_tensors_are_refused(cpu_backend, position, spoiler):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "inputs",
+        "tensors",
+        "outputs",
+        "statistics",
+        "saved",
+        "workspace",
+        "input_grads",
+        "tensor_grads",
+    ],
+)
+def test_spoilt_tensors_are_refused(cpu_backend, name, spoiler):
     plan = planned(chains.sdc, (3, 6, 6, 4))
-    arguments = arguments_for(plan.graph, plan.module, plan.native)
-    arguments[position][-1] = SPOILERS[spoiler](arguments[position][-1])
+    arguments = arguments_for(plan.graph, plan.native)
+    spoil_last(arguments, name, SPOILERS[spoiler])
     with pytest.raises(REFUSALS):
         run_both_ways(plan.module, plan.native, arguments)
 
 
 @pytest.mark.parametrize("spoil", [torch.Tensor.contiguous, torch.Tensor.bfloat16])
-@pytest.mark.parametrize("position", [0, 2, 5])
-def test_a_direct_plan_refuses_other_layouts_and_mixed_dtypes(cpu_backend, position, spoil):
+@pytest.mark.parametrize("name", ["inputs", "outputs", "input_grads"])
+def test_a_direct_plan_refuses_other_layouts_and_mixed_dtypes(cpu_backend, name, spoil):
     plan = planned_directly(2)
-    arguments = arguments_for(plan.graph, plan.module, plan.native)
-    arguments[position][-1] = spoil(arguments[position][-1])
+    arguments = arguments_for(plan.graph, plan.native)
+    spoil_last(arguments, name, spoil)
     with pytest.raises(ValueError, match=r"channels-last|same dtype"):
         run_both_ways(plan.module, plan.native, arguments)
 
 
-@pytest.mark.parametrize(
-    "workspace",
-    [b"", bytearray(8), mmap.mmap(-1, 64), memoryview(mmap.mmap(-1, 1 << 22))[1:], None],
-)
-def test_a_bad_workspace_is_refused(cpu_backend, workspace):
+@pytest.mark.parametrize("name", ["saved", "workspace"])
+def test_unaligned_bytes_are_refused(cpu_backend, name):
     plan = planned(chains.sdc, (3, 6, 6, 4))
-    arguments = arguments_for(plan.graph, plan.module, plan.native)
-    arguments[4] = workspace
-    with pytest.raises(REFUSALS):
+    arguments = arguments_for(plan.graph, plan.native)
+    arguments[name] = arguments[name].repeat(2)[16:]
+    with pytest.raises(ValueError, match=f"{name} is not aligned"):
         run_both_ways(plan.module, plan.native, arguments)
+
+
+@pytest.mark.parametrize("kind", [Graph, Node, Stage])
+def test_the_bindings_read_every_field_of_a_schedule(cpu_backend, kind):
+    plan = planned(chains.sdc, (3, 6, 6, 4))
+    for name in {field.name for field in dataclasses.fields(kind)} - {"macs"}:
+        graph = copy.deepcopy(plan.graph)
+        setattr({Graph: graph, Node: graph.nodes[1], Stage: graph.stages[0]}[kind], name, object())
+        with pytest.raises((TypeError, RuntimeError, AttributeError)):
+            plan.module.Plan(graph)
 
 
 @pytest.mark.parametrize("index", [0, 1])
@@ -184,8 +162,10 @@ def test_size_limits_are_named(cpu_backend):
         run_chain(chain, random_operands(chain, [(1, 1, 4, 4)]))
 
 
-@pytest.mark.parametrize(("field", "known"), [("op", Kind), ("activation", Activation)])
-def test_both_sides_know_the_same_ops_and_activations(field, known):
+@pytest.mark.parametrize(
+    ("field", "known"), [("op", OpKind), ("norm", NormKind), ("activation", Activation)]
+)
+def test_a_number_past_an_enum_is_refused(field, known):
     plan = planned(chains.sdc, (3, 6, 6, 4))
     setattr(plan.graph.nodes[1], field, len(known))
     with pytest.raises(ValueError, match=f"unknown {field}"):

@@ -9,7 +9,7 @@ from harness import LAYOUTS, assert_chain_matches, assert_close, random_operands
 
 from sdc_kernels.chain import reference
 from sdc_kernels.chain.call import describe_call
-from sdc_kernels.chain.ops import Activation, Chain, Link
+from sdc_kernels.chain.ops import Activation, Chain, Gather, Link
 from sdc_kernels.cpu import direct, executor
 from sdc_kernels.runtime.autograd import run_chain
 
@@ -26,10 +26,10 @@ def bare(channels, stride, biases, outputs):
     return Chain(1, tuple(links), outputs)
 
 
-def test_random_sizes_chunks_and_threads(cpu_backend, threads, monkeypatch):
+def test_random_sizes_patches_and_threads(cpu_backend, threads, monkeypatch):
     rng = random.Random(0)
     for _ in range(120):
-        monkeypatch.setattr(direct, "CHUNK_BYTES", rng.choice([0, 1 << 14, 1 << 20]))
+        monkeypatch.setattr(direct, "PATCH_BYTES", rng.choice([0, 1 << 14, 1 << 20]))
         monkeypatch.setattr(direct, "FEWEST_ROWS", rng.choice([1, 3, 4]))
         threads(rng.choice([1, 2, 3, 8]))
         channels = rng.choice([8, 15, 16, 17, 35])
@@ -75,7 +75,29 @@ def test_half_precision_and_a_slice_of_channels(cpu_backend, dtype):
         assert_close(found, wanted, tolerance=torch.finfo(dtype).eps)
 
 
-def test_sums_over_many_chunks(cpu_backend, monkeypatch):
-    monkeypatch.setattr(direct, "CHUNK_BYTES", 0)
+def test_sums_over_many_patches(cpu_backend, monkeypatch):
+    monkeypatch.setattr(direct, "PATCH_BYTES", 0)
     chain = bare(8, 1, [True, True], (1, 2))
     assert_chain_matches(cpu_backend, chain, [(300, 8, 4, 3)], torch.channels_last)
+
+
+def two_convs(second, outputs=(2,), source=1, **after):
+    return Chain(1, (Link(chains.depthwise(16), (0,)), Link(second, (source,), **after)), outputs)
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        two_convs(chains.depthwise(16, stride=2)),
+        two_convs(chains.depthwise(16, kernel=5)),
+        two_convs(chains.depthwise(16, multiplier=2)),
+        two_convs(chains.depthwise(16), outputs=(1,)),
+        two_convs(chains.depthwise(16), outputs=(1, 2), source=0),
+        two_convs(chains.depthwise(16), norm=chains.BATCH),
+        two_convs(chains.depthwise(16), activation=chains.SILU),
+        two_convs(Gather(), outputs=(1, 2), source=0),
+    ],
+)
+def test_other_chains_take_planes(cpu_backend, chain):
+    operands = random_operands(chain, [(3, 16, 6, 6)], torch.channels_last)
+    assert not goes_direct(chain, operands)

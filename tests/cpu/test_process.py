@@ -14,9 +14,9 @@ import torch
 from harness import assert_close, random_operands
 
 import sdc_kernels as sk
-from sdc_kernels.cpu import isa
 from sdc_kernels.runtime.autograd import run_chain
 
+HERE = Path(__file__).parent
 PRELUDE = """
 import sys, torch, sdc_kernels as sk
 from harness import Backend, assert_chain_matches
@@ -33,7 +33,7 @@ def run_python(code, launcher=(), before="", **environment):
     program = before + PRELUDE + textwrap.dedent(code)
     environment = {
         **os.environ,
-        "PYTHONPATH": str(Path(__file__).parents[1] / "support"),
+        "PYTHONPATH": f"{HERE}{os.pathsep}{HERE.parent / 'support'}",
         **environment,
     }
     command = [*launcher, sys.executable, "-c", program]
@@ -80,6 +80,16 @@ def test_a_fresh_process():
         def at_exit():
             doubled(torch.zeros(4, 8, 64, 64))
             print(alive.mean().item(), "at exit")
+
+        # It stays inside the bindings, since PyTorch's own ops would abort the process.
+        import threading, raw_calls
+        plan = raw_calls.planned(chains.sdc, (3, 6, 6, 4))
+        tensors = raw_calls.arguments_for(plan.graph, plan.native)
+        arguments = raw_calls.as_capsules(plan.module, tensors)
+        def run_through_shutdown(forward=plan.native.forward, arguments=arguments[:6]):
+            while True:
+                forward(*arguments)
+        threading.Thread(target=run_through_shutdown, daemon=True).start()
         """,
         # Handlers run in reverse, so this one follows any that the imports add.
         before="import atexit; atexit.register(lambda: at_exit())\n"
@@ -118,12 +128,6 @@ def test_the_floating_point_mode_is_left_alone(cpu_backend, flush):
         )
     finally:
         torch.set_flush_denormal(False)
-
-
-def test_an_unknown_instruction_set_is_named(monkeypatch):
-    monkeypatch.setenv("SDC_KERNELS_ISA", "neon")
-    with pytest.raises(ValueError, match="SDC_KERNELS_ISA must be one of"):
-        isa.current()
 
 
 @pytest.mark.slow

@@ -1,0 +1,198 @@
+// A chain as Python schedules it. sdc_kernels/cpu/graph.py describes each field.
+//
+// A value is stored as one plane of vectors per channel, indexed by position: [block][row][column].
+// Each lane of a block holds one tile of one image, so kernels are scalar code over vectors. A
+// plane holds its op's raw result; whoever reads it applies the bias, norm and activation.
+#pragma once
+
+#include <array>
+#include <compare>
+#include <vector>
+
+#include "plan/range.h"
+#include "plan/schema.h"
+
+namespace sdc {
+
+constexpr int kMaxKernel = 31;
+
+SDC_ENUM(OpKind, kInput, kDense, kDepthwise, kAverage, kMax, kUpsample, kSum, kMean, kGate, kRetile)
+SDC_ENUM(NormKind, kNone, kFixed, kBatch)
+SDC_ENUM(Activation, kNone, kRelu, kRelu6, kSilu, kHardswish, kSigmoid, kHardsigmoid)
+
+// These activations are cheap enough to apply inside a conv's loop.
+constexpr bool clamps(Activation activation) { return activation <= Activation::kRelu6; }
+
+// The size of a map, and of the tile of it that one lane holds.
+struct Grid {
+#define SDC_GRID(FIELD)   \
+  FIELD(int, height)      \
+  FIELD(int, width)       \
+  FIELD(int, tile_height) \
+  FIELD(int, tile_width)
+  SDC_FIELDS(SDC_GRID)
+
+  int pixels() const { return tile_height * tile_width; }
+  auto operator<=>(const Grid&) const = default;
+};
+
+constexpr Grid kOnePixel{.height = 1, .width = 1, .tile_height = 1, .tile_width = 1};
+
+// How many lanes share an image, and so which image and tile each lane holds.
+struct Tiles {
+#define SDC_TILES(FIELD) \
+  FIELD(int, down)       \
+  FIELD(int, across)
+  SDC_FIELDS(SDC_TILES)
+
+  int per_image() const { return down * across; }
+  int images_per_block() const { return kLanes / per_image(); }
+  int image(int lane) const { return lane / per_image(); }
+  int y(int lane) const { return lane % per_image() / across; }
+  int x(int lane) const { return lane % across; }
+  int lane(int image, int y, int x) const { return image * per_image() + y * across + x; }
+};
+
+// Consecutive channels of one value.
+struct ChannelRun {
+#define SDC_CHANNEL_RUN(FIELD) \
+  FIELD(int, value)            \
+  FIELD(int, channel)          \
+  FIELD(int, size)
+  SDC_FIELDS(SDC_CHANNEL_RUN)
+  // The plan sets this for the reader that is first to give these channels a gradient.
+  bool overwrite = false;
+
+  static ChannelRun of(int value, Range channels) {
+    return {.value = value, .channel = channels.begin, .size = channels.size()};
+  }
+  ChannelRun part(Range range) const {
+    return {.value = value,
+            .channel = channel + range.begin,
+            .size = range.size(),
+            .overwrite = overwrite};
+  }
+};
+
+using ChannelRuns = std::vector<ChannelRun>;
+
+inline int count_channels(const ChannelRuns& runs) {
+  int count = 0;
+  for (const ChannelRun& run : runs)
+    count += run.size;
+  return count;
+}
+
+// Calls body(run, index of its first channel) for the parts of `runs` that fall in `range`.
+template <class Body>
+void for_each_run(const ChannelRuns& runs, Range range, Body body) {
+  int at = 0;
+  for (const ChannelRun& run : runs) {
+    const Range common = range & Range{at, at + run.size};
+    if (common.size() > 0)
+      body(run.part(common - at), common.begin);
+    at += run.size;
+  }
+}
+
+// One op and the value that it makes.
+struct Node {
+#define SDC_NODE(FIELD)            \
+  FIELD(OpKind, op)                \
+  FIELD(int, channels)             \
+  FIELD(Grid, grid)                \
+  FIELD(ChannelRuns, sources)      \
+  FIELD(std::vector<int>, columns) \
+  FIELD(int, kernel)               \
+  FIELD(int, stride)               \
+  FIELD(int, pad_top)              \
+  FIELD(int, pad_left)             \
+  FIELD(int, groups)               \
+  FIELD(NormKind, norm)            \
+  FIELD(float, eps)                \
+  FIELD(Activation, activation)    \
+  FIELD(int, weight)               \
+  FIELD(int, bias)                 \
+  FIELD(int, scale)                \
+  FIELD(int, shift)                \
+  FIELD(int, mean)                 \
+  FIELD(int, variance)             \
+  FIELD(bool, needs_grad)          \
+  FIELD(bool, keep)                \
+  FIELD(bool, uncached)
+  SDC_FIELDS(SDC_NODE)
+
+  // Indices into the call's tensors. A negative one is absent.
+  std::array<int, 6> tensors() const { return {weight, bias, scale, shift, mean, variance}; }
+  int source_channels() const { return count_channels(sources); }
+  int taps() const { return kernel * kernel; }
+  bool is_depthwise() const { return op >= OpKind::kDepthwise && op <= OpKind::kUpsample; }
+  bool is_pointwise() const { return kernel == 1 && stride == 1 && !pad_top && !pad_left; }
+  bool is_1x1_conv() const { return op == OpKind::kDense && is_pointwise(); }
+  bool takes_statistics() const { return norm == NormKind::kBatch; }
+  // Whether the raw result is already the value.
+  bool is_plain() const {
+    return bias < 0 && norm == NormKind::kNone && activation == Activation::kNone;
+  }
+};
+
+// Nodes that run together, one slice of channels at a time.
+struct Stage {
+#define SDC_STAGE(FIELD)        \
+  FIELD(int, begin)             \
+  FIELD(int, end)               \
+  FIELD(std::vector<int>, cuts) \
+  FIELD(bool, projects)
+  SDC_FIELDS(SDC_STAGE)
+
+  int width() const { return cuts.back(); }
+  int slices() const { return int(cuts.size()) - 1; }
+  Range slice(int index) const { return {cuts[index], cuts[index + 1]}; }
+  int widest_slice() const {
+    int widest = 0;
+    for (int i = 0; i < slices(); ++i)
+      widest = std::max(widest, slice(i).size());
+    return widest;
+  }
+  // A projection is a last node that sums over the slices.
+  bool is_projection(int node) const { return projects && node == end - 1; }
+  Range sliced_nodes() const { return {begin, end - projects}; }
+};
+
+struct Graph {
+#define SDC_GRAPH(FIELD)                      \
+  FIELD(int, batch)                           \
+  FIELD(int, inputs)                          \
+  FIELD(std::vector<Node>, nodes)             \
+  FIELD(std::vector<ChannelRuns>, outputs)    \
+  FIELD(std::vector<bool>, tensor_needs_grad) \
+  FIELD(std::vector<Stage>, stages)           \
+  FIELD(Tiles, tiles)                         \
+  FIELD(int, pass_images)                     \
+  FIELD(int, teams)                           \
+  FIELD(int, team_size)                       \
+  FIELD(int, direct_rows)
+  SDC_FIELDS(SDC_GRAPH)
+
+  int size() const { return int(nodes.size()); }
+  int threads() const { return teams * team_size; }
+  int passes() const { return int(ceil_div(batch, pass_images)); }
+  int blocks() const { return int(ceil_div(pass_images, tiles.images_per_block())); }
+  int positions(const Grid& grid) const { return blocks() * grid.pixels(); }
+  // How many vectors a pixel of a direct graph fills.
+  int channel_vectors() const { return int(ceil_div(nodes[0].channels, kLanes)); }
+  bool needs_grad() const { return std::ranges::any_of(nodes, &Node::needs_grad); }
+  bool takes_statistics() const { return std::ranges::any_of(nodes, &Node::takes_statistics); }
+  bool trains(int tensor) const { return tensor >= 0 && tensor_needs_grad[tensor]; }
+  const Grid& source_grid(const Node& node) const { return nodes[node.sources[0].value].grid; }
+  // Whether the node slides as the kernels in bands.h do.
+  bool fits_bands(const Node& node) const {
+    const Grid& source = source_grid(node);
+    return node.kernel == 3 && (node.stride == 1 || node.stride == 2) && node.pad_top == 1 &&
+           node.pad_left == 1 &&
+           node.grid.tile_height == ceil_div(source.tile_height, node.stride) &&
+           node.grid.tile_width == ceil_div(source.tile_width, node.stride);
+  }
+};
+
+}  // namespace sdc

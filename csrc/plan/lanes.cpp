@@ -1,0 +1,71 @@
+#include "plan/lanes.h"
+
+#include <bit>
+
+namespace sdc {
+namespace {
+
+// Where a pixel is among the floats of a block.
+int float_index(Tiles tiles, const Grid& grid, int image, int y, int x) {
+  const int pixel = y % grid.tile_height * grid.tile_width + x % grid.tile_width;
+  return pixel * kLanes + tiles.lane(image, y / grid.tile_height, x / grid.tile_width);
+}
+
+}  // namespace
+
+LaneShift lane_shift(Tiles tiles, int down, int right) {
+  LaneShift shift{};
+  for (int lane = 0; lane < tiles.images_per_block() * tiles.per_image(); ++lane) {
+    const int y = tiles.y(lane) + down;
+    const int x = tiles.x(lane) + right;
+    if (y < 0 || y >= tiles.down || x < 0 || x >= tiles.across)
+      continue;
+    shift.from[lane] = tiles.lane(tiles.image(lane), y, x);
+    shift.lanes |= 1 << lane;
+  }
+  return shift;
+}
+
+Neighbours neighbours_of(Tiles tiles) {
+  return {.same = lane_shift(tiles, 0, 0),
+          .up = lane_shift(tiles, -1, 0),
+          .down = lane_shift(tiles, 1, 0),
+          .left = lane_shift(tiles, 0, -1),
+          .right = lane_shift(tiles, 0, 1)};
+}
+
+LiveLanes::LiveLanes(const Graph& graph, const Grid& grid, int images) {
+  const Tiles& tiles = graph.tiles;
+  std::vector<uint16_t> rows(grid.tile_height);
+  std::vector<uint16_t> columns(grid.tile_width);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int y = 0; y < grid.tile_height; ++y)
+      rows[y] |= (tiles.y(lane) * grid.tile_height + y < grid.height) << lane;
+    for (int x = 0; x < grid.tile_width; ++x)
+      columns[x] |= (tiles.x(lane) * grid.tile_width + x < grid.width) << lane;
+  }
+  const int per_block = tiles.images_per_block();
+  for (int block = 0; block < graph.blocks(); ++block) {
+    const int used = std::clamp(images - block * per_block, 0, per_block) * tiles.per_image();
+    for (uint16_t row : rows) {
+      for (uint16_t column : columns)
+        lanes.push_back(row & column & ((1 << used) - 1));
+    }
+  }
+  for (uint16_t bits : lanes)
+    before.push_back(before.back() + std::popcount(bits));
+  all = before.back() == int64_t(lanes.size()) * kLanes;
+}
+
+std::vector<int> retiling(Tiles tiles, const Grid& from, const Grid& to) {
+  std::vector<int> table(size_t(to.pixels()) * kLanes, -1);
+  for (int image = 0; image < tiles.images_per_block(); ++image) {
+    for (int y = 0; y < to.height; ++y) {
+      for (int x = 0; x < to.width; ++x)
+        table[float_index(tiles, to, image, y, x)] = float_index(tiles, from, image, y, x);
+    }
+  }
+  return table;
+}
+
+}  // namespace sdc

@@ -1,0 +1,174 @@
+// Everything about running a graph that does not depend on the data: which kernel takes each node,
+// how threads split it, what backward needs, and where each plane lives.
+#pragma once
+
+#include <memory>
+#include <tuple>
+
+#include "plan/sweep.h"
+
+namespace sdc {
+
+enum class KernelKind {
+  kPlanewise,
+  kDepthwise,
+  kDepthwise3x3,  // Goes from plane to plane, and so needs no sweep.
+  kDense,
+  // A few images with 1x1 maps, as in a classifier, would leave most lanes empty, so a 1x1 conv
+  // takes them one by one.
+  kDenseByImage,
+};
+
+// A team's threads form a grid. Each takes one share of the positions and one of the channels.
+struct ThreadGrid {
+  int units = 0;  // How many positions, rows or blocks there are to share.
+  int position_shares = 1;
+  int channel_shares = 1;
+};
+
+// Where some planes are. Those that only their own stage reads exist one slice at a time.
+struct Storage {
+  int64_t offset = -1;   // In vectors. Negative if the planes are not there at all.
+  bool saved = false;    // They are in the saved bytes, rather than the workspace.
+  int slice_factor = 0;  // Channels per unit of the stage's width; 0 if all channels are there.
+};
+
+// What a node's planes hold.
+enum class Contents {
+  kRaw,       // The op's result, to which readers apply the affine and the activation.
+  kPlain,     // The value, since the node has neither.
+  kFinished,  // The value, since no backward follows and the op has applied them itself.
+};
+
+// How backward comes by a node's planes.
+enum class Recall { kNever, kSaved, kRecomputed, kFromInput };
+
+struct ValuePlan {
+  Contents contents = Contents::kRaw;
+  Activation pending_activation = Activation::kNone;  // What is left for readers to apply.
+  Recall recall = Recall::kNever;
+  Storage forward;
+  Storage backward;
+
+  bool is_raw() const { return contents == Contents::kRaw; }
+  bool is_finished() const { return contents == Contents::kFinished; }
+};
+
+// The gradient of a node's value, which its planes hold as it is ahead of the activation.
+struct GradientPlan {
+  Storage storage;
+  // The reader whose backward comes last, if it can take the whole gradient through the activation.
+  // The others then only add to it.
+  int completer = -1;
+  bool reads_raw = false;        // It depends on the node's raw results.
+  bool needs_sums = false;       // The bias or the norm needs its ChannelSums.
+  bool starts_at_zero = false;   // No reader overwrites all of it.
+  bool affine_in_place = false;  // It goes through the affine once, rather than for each slice.
+};
+
+// The part of one group of a dense conv that one slice covers.
+struct Panel {
+  Range rows{};                // Output channels.
+  ChannelRuns runs{};          // Input channels.
+  std::vector<int> columns{};  // For each of those, where its taps start in a row of the weight.
+  // Several panels may add to the same rows, or in backward to the same runs.
+  bool first_for_rows = true;
+  bool last_for_rows = true;
+  bool first_for_runs = true;
+
+  Range inputs() const { return {0, int(columns.size())}; }
+};
+
+struct WeightPlan {
+  int row_size = 0;             // Floats per output channel.
+  int64_t gradient_offset = 0;  // In each thread's copy of the weight gradients.
+  // Of a dense conv.
+  std::vector<int> row_starts;             // Where each row of a group starts in its weights.
+  std::vector<std::vector<Panel>> panels;  // By slice.
+};
+
+struct NodePlan {
+  int stage = -1;                        // An input has none.
+  int first_channel = 0;                 // Among the channels of all nodes.
+  int first_statistic = 0;               // Among the channels that take batch statistics.
+  int64_t pitch = 0;                     // Vectors from one channel's plane to the next.
+  const LiveLanes* live = nullptr;       // In a full pass.
+  const LiveLanes* last_live = nullptr;  // In the last pass.
+
+  KernelKind kernel = KernelKind::kPlanewise;
+  ThreadGrid threads;
+  ValuePlan value;
+  GradientPlan gradient;
+  WeightPlan weight;
+
+  const Sweep* forward_sweep = nullptr;
+  const Sweep* backward_sweep = nullptr;
+  std::vector<int> forward_retiling;
+  std::vector<int> backward_retiling;
+};
+
+// A thread's scratch is sized by the following, which the kernels must keep to.
+
+// The most channels that each takes at a time.
+constexpr int kDenseBackwardChannels = 6;
+constexpr int kPlanewiseChannels = 16;
+int depthwise_channels(const Sweep& sweep);
+
+// Pixels that a gemm activates at a time.
+constexpr int kPendingPixels = 8;
+
+// A direct graph keeps so many vectors for each conv and vector of channels, and so many rows on
+// each side of a patch.
+constexpr int kDirectFilterVectors = 19;
+constexpr int kDirectHalo = 2;
+
+// The most that is transposed between a tensor and planes at a time.
+constexpr int kTransposeVectors = 128 * kLanes;
+
+class Plan {
+ public:
+  explicit Plan(Graph graph);
+  Plan(const Plan&) = delete;
+
+  const Stage& stage_of(int node) const { return graph.stages[nodes[node].stage]; }
+
+  Graph graph;
+  std::vector<NodePlan> nodes;
+  std::vector<ChannelRuns> input_runs;
+  Neighbours neighbours;
+
+  int channels = 0;             // Of all nodes.
+  int statistics = 0;           // Channels that take batch statistics.
+  int widest = 0;               // Channels in one node.
+  int64_t trained_weights = 0;  // Floats.
+
+  // For one pass.
+  int64_t saved_vectors = 0;
+  int64_t forward_vectors = 0;
+  int64_t backward_vectors = 0;
+
+  // For one thread.
+  int64_t scratch_vectors = kTransposeVectors;
+  int64_t table_entries = kLanes;
+
+ private:
+  void plan_value(int index);
+  void plan_direct();
+  void plan_planes(int index);
+  void plan_kernel(int index);
+  void plan_threads(int index);
+  void plan_sweeps(int index);
+  void plan_scratch(int index);
+  void plan_gradients();
+  void plan_panels(int index);
+  int patch_pixels(int index) const;
+  Panel make_panel(int index, int group, int slice) const;
+  const LiveLanes* live_lanes(const Grid& grid, int images);
+  const Sweep* sweep(const Stencil& stencil, int blocks, int shares, int pixels);
+
+  // Nodes of one size share their tables.
+  std::map<std::pair<Grid, int>, LiveLanes> live_lanes_;
+  std::map<std::tuple<Stencil, int, int, int>, std::unique_ptr<Sweep>> sweeps_;
+};
+
+}  // namespace sdc

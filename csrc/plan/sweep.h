@@ -1,0 +1,90 @@
+// Index tables that take a kernel across a plane. Kernel size, stride, padding, transposition and
+// the halos between tiles are all settled here, so that the kernels only follow offsets.
+#pragma once
+
+#include <map>
+
+#include "plan/lanes.h"
+
+namespace sdc {
+
+// A kernel sliding from one grid to another.
+struct Stencil {
+  Grid from = kOnePixel;
+  Grid to = kOnePixel;
+  int kernel = 1;
+  int stride = 1;
+  int pad_top = 0;
+  int pad_left = 0;
+  bool transposed = false;
+
+  Stencil reversed() const {
+    Stencil other = *this;
+    std::swap(other.from, other.to);
+    other.transposed = !transposed;
+    return other;
+  }
+  auto operator<=>(const Stencil&) const = default;
+};
+
+// The pixels of a patch that use the same taps. Only transposed strides have more than one phase.
+struct Phase {
+  std::vector<int> cells;        // The cell at which each pixel's taps start.
+  std::vector<int> pixels;       // Where each pixel is in the patch.
+  std::vector<int> tap_cells;    // Each tap's offset from that cell.
+  std::vector<int> tap_weights;  // Each tap's index in the kernel.
+};
+
+// How to make a padded copy of all that a patch reads from one plane. Its vectors are called cells.
+struct Packing {
+  // Consecutive cells, from consecutive positions.
+  struct Copy {
+    int cell;
+    int position;
+    int count;
+  };
+  // A cell from a neighbouring tile.
+  struct Halo {
+    int cell;
+    int position;
+    const LaneShift* shift;
+  };
+  int cells = 0;
+  int pitch = 0;  // Cells in a row.
+  std::vector<Copy> copies;
+  std::vector<Halo> halos;
+  std::vector<int> padding;  // The cells that no plane has data for.
+  std::vector<Phase> phases;
+};
+
+// The positions that a kernel takes at a time: a few rows of the destination, or a few blocks.
+struct Patch {
+  Range positions;
+  int origin;  // The source position that the packing's positions count from.
+  const Packing* packing;
+};
+
+class Sweep {
+ public:
+  // Cuts the destination into shares for threads, and those into patches of about `pixels`.
+  Sweep(const Stencil& stencil, Tiles tiles, int blocks, int shares, int pixels);
+  Sweep(const Sweep&) = delete;
+
+  const Stencil stencil;
+  std::vector<std::vector<Patch>> patches;  // By share.
+  int most_cells = 0;
+  int most_pixels = 0;
+
+ private:
+  void add_share(Range rows, int most_rows);
+  void add_patches(Range units, int rows_per_unit, int most_units);
+  void add_patch(Range rows);
+  Packing make_packing(Range rows);
+  void add_cell(Packing& packing, int block, int y, int x);
+
+  Tiles tiles_;
+  std::map<std::pair<int, int>, Packing> packings_;  // By first and last row.
+  std::map<std::pair<int, int>, LaneShift> shifts_;  // By tiles down and to the right.
+};
+
+}  // namespace sdc

@@ -1,0 +1,130 @@
+"""Chains of random structure."""
+
+import chains
+
+from sdc_kernels.chain.ops import (
+    Activation,
+    Chain,
+    Conv,
+    Gate,
+    Gather,
+    Link,
+    Mean,
+    Pool,
+    Sum,
+    Upsample,
+)
+from sdc_kernels.chain.shapes import channel_origins, value_shapes
+
+ACTIVATIONS = [Activation.NONE, Activation.RELU, Activation.RELU6, Activation.SILU]
+
+
+def random_link(rng, shapes, norms):
+    source = len(shapes) - 1 if rng.random() < 0.75 else rng.randrange(len(shapes))
+    shape = shapes[source]
+    channels, kernel, stride = (
+        shape.channels,
+        rng.choice([3, 3, 3, 1, 2, 5]),
+        rng.choice([1, 1, 1, 2, 3]),
+    )
+    padding = rng.choice([kernel // 2] * 4 + ["same", 0])
+    groups = rng.choice([g for g in (1, 2, 3) if channels % g == 0])
+    others = [v for v, other in enumerate(shapes) if v != source]
+    alike = [v for v in others if shapes[v][2:] == shape[2:]]
+    sources = (source,)
+    kind = rng.choice(
+        ["depthwise"] * 4 + ["pointwise"] * 4 + ["dense", "pool", "join", "join", "other"]
+    )
+    if kind == "depthwise":
+        op = Conv(
+            channels * rng.choice([1, 1, 1, 2]),
+            kernel,
+            stride,
+            padding,
+            channels,
+            rng.random() < 0.3,
+        )
+    elif kind in ("pointwise", "dense"):
+        window = (kernel, stride, padding) if kind == "dense" else (1, 1, 0)
+        op = Conv(groups * rng.randint(2, 9), *window, groups, rng.random() < 0.3)
+    elif kind == "pool":
+        op = Pool(rng.choice(["avg", "max"]), kernel, stride, kernel // 2)
+    elif kind == "other":
+        op = rng.choice([Mean(), Sum(), Upsample(2)])
+    elif gates := [v for v in others if shapes[v][1:] == (channels, 1, 1)]:
+        op, sources = Gate(), (source, rng.choice(gates))
+    elif same := [v for v in alike if shapes[v].channels == channels and rng.random() < 0.7]:
+        op, sources = Sum(), (source, rng.choice(same))
+    else:
+        sources = (source, *rng.sample(alike, min(len(alike), 1)))
+        total = sum(shapes[v].channels for v in sources)
+        order = rng.choice([None, tuple(rng.sample(range(total), rng.randint(2, total)))])
+        return Link(Gather(order), sources)
+    # Statistics of a few values would magnify rounding past the tolerance.
+    enough = shape.batch * (1 if op == Mean() else shape.height * shape.width / stride**2) >= 12
+    return Link(op, sources, rng.choice(norms) if enough else None, rng.choice(ACTIVATIONS))
+
+
+def random_chain(rng):
+    size = (
+        rng.choice([1, 2, 3, 5, 16, 19]),
+        rng.choice([2, 3, 6, 18]),
+        rng.randint(1, 18),
+        rng.randint(1, 18),
+    )
+    sizes = [size] * rng.choice([1, 1, 2])
+    norms = rng.choice(
+        [[None], [None, chains.FIXED], [None, chains.FIXED, chains.BATCH, chains.BATCH]]
+    )
+    links, shapes = (
+        [],
+        value_shapes(Chain(len(sizes), (Link(Sum(), (0,)),), (len(sizes),)), sizes)[:-1],
+    )
+    for _ in range(rng.randint(2, 9)):
+        while True:
+            link = random_link(rng, shapes, norms)
+            chain = Chain(len(sizes), (*links, link), (len(shapes),))
+            try:
+                grown = value_shapes(chain, sizes)
+            except ValueError:
+                continue
+            origins = channel_origins(chain, grown)
+            read = [origin for source in link.sources for origin in origins[source]]
+            if len(set(read)) == len(read) and grown[-1].channels <= 60 and grown[-1].height <= 40:
+                break
+        links, shapes = [*links, link], grown
+    outputs = {len(shapes) - 1, rng.randrange(len(sizes), len(shapes))}
+    return Chain(len(sizes), tuple(links), tuple(outputs)), sizes
+
+
+def random_stages(rng):
+    """Blocks that can be sliced, which ``random_chain`` seldom happens upon."""
+    size = rng.choice([1, 3, 17, 33]), 6 * rng.randint(1, 3), rng.randint(5, 12), rng.randint(5, 12)
+    norms = rng.choice([[chains.BATCH], [chains.FIXED], [None, chains.FIXED, chains.BATCH]])
+    links, widths = [], [size[1]]
+
+    def add(op, width, *sources):
+        after = () if isinstance(op, Gather) else (rng.choice(norms), rng.choice(ACTIVATIONS))
+        links.append(Link(op, sources or (len(links),), *after))
+        widths.append(width)
+        return len(links)
+
+    def dense(kernel):
+        width, bias = 6 * rng.randint(1, 8), rng.random() < 0.2
+        return add(Conv(width, kernel, 1, kernel // 2, rng.choice([1, 2, 3, 6]), bias), width)
+
+    for _ in range(rng.randint(1, 2)):
+        entry = len(links)
+        taps = [dense(rng.choice([1, 1, 1, 3]))] if rng.random() < 0.7 else []
+        strides = [rng.choice([1, 1, 2]), 1][: rng.randint(1, 2)]
+        for stride in strides:
+            op = chains.depthwise(widths[-1], rng.choice([3, 3, 5]), stride, rng.choice([1, 1, 2]))
+            taps = [*taps * (stride == 1 and rng.random() < 0.7), add(op, op.channels)]
+        total = sum(widths[tap] for tap in taps)
+        order = rng.choice([None, chains.shuffle(total, 3), tuple(rng.sample(range(total), total))])
+        add(Gather(order), total, *taps)
+        last = dense(1)
+        if strides[0] == 1 and widths[last] == widths[entry]:
+            add(Sum(), widths[last], entry, last)
+    outputs = {len(links), rng.choice([len(links), rng.randint(1, len(links))])}
+    return Chain(1, tuple(links), tuple(outputs)), [size]
