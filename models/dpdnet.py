@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from sdc_kernels.blocks import DPDBlock, check_counts, conv_norm
+from sdc_kernels.fusion.capture.reader import known
 
 from .network import Classifier, StagedConfig
 
@@ -61,6 +62,7 @@ class MobileNetV2Config(MobileBodyConfig):
         return InvertedResidual(in_channels, out_channels, stride, self.expansion)
 
 
+@known
 class InvertedResidual(nn.Module):
     def __init__(self, in_channels: int, out_channels: int, stride: int, expansion: int) -> None:
         super().__init__()

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from sdc_kernels.blocks import check_counts
+from sdc_kernels.fusion.capture.reader import known
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +58,7 @@ class StagedConfig(NetworkConfig):
                 yield stage, width, 1 if repeat else self.strides[stage]
 
 
+@known
 class Classifier(nn.Module):
     """Feature layers, global average pooling and a linear layer."""
 

@@ -6,10 +6,12 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sdc_kernels.blocks import SdcBlock, check_counts, conv_norm
-from sdc_kernels.padding import pad_to_multiple
+from sdc_kernels.fusion.capture.reader import known, leaf
 
 from .network import Classifier, NetworkConfig, StagedConfig
 
@@ -95,6 +97,16 @@ class SdcUNetConfig(NetworkConfig):
         return {"epochs": 30, "batch_size": 8}
 
 
+@leaf
+def pad_to_multiple(x: Tensor, multiple: int) -> Tensor:
+    """Adds zeros on the right and below. Returns ``x`` itself where none are needed."""
+    right, bottom = -x.size(3) % multiple, -x.size(2) % multiple
+    if torch.compiler.is_exporting() or right or bottom:
+        return F.pad(x, (0, right, 0, bottom))
+    return x
+
+
+@known
 class SdcUNet(nn.Module):
     """Scores each class at each pixel. Every level's input is added back on the way up."""
 

@@ -1,11 +1,11 @@
 """Fused depthwise convolution kernels for PyTorch."""
 
 from . import functional
-from .runtime.backends import use_backend
 from .blocks import DPDBlock, PSDBlock, SdcBlock
 from .cpu.pool import release_workspace
 from .fusion import explain, freeze, fuse, unfuse
 from .layers import DepthwiseConv2d, ReorderGroupConv1x1, SuccessiveDepthwiseConv2d
+from .runtime.backends import use_backend
 
 __version__ = "0.1.1"
 __all__ = [

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .fusion import fuse
-from .fusion.plan import AlwaysFused
-from .reorder import COLOURS, Reorder, colour_triples, shuffle_order
 from .chain.shapes import check_groups
+from .fusion.capture.reader import known
+from .fusion.install import install_throughout
+from .fusion.ownership import AlwaysFused
+from .reorder import COLOURS, Reorder, colour_triples, shuffle_order
 
 _POOLS = {"avg": nn.AvgPool2d, "max": nn.MaxPool2d}
 
@@ -65,6 +66,7 @@ def _reorder_taps(reorder: str | Sequence[int], mid: int, groups: int) -> Reorde
     return None
 
 
+@known
 class SdcBlock(AlwaysFused):
     """Expands, filters twice depthwise, and projects both filtered sets.
 
@@ -137,7 +139,7 @@ class SdcBlock(AlwaysFused):
         if self.merge == "add" and in_channels != out_channels:
             shortcut.update(conv_norm(in_channels, out_channels, relu=False).named_children())
         self.shortcut = nn.Sequential(shortcut) if shortcut else None
-        fuse(self)
+        install_throughout(self)
 
     def forward(self, x: Tensor) -> Tensor:
         once = self.expand(x)
@@ -152,6 +154,7 @@ class SdcBlock(AlwaysFused):
         return x + y if self.merge == "add" else torch.cat([x, y], 1)
 
 
+@known
 class DPDBlock(AlwaysFused):
     """Depthwise with a multiplier, pointwise, depthwise. Adds its input where the shapes match."""
 
@@ -167,13 +170,14 @@ class DPDBlock(AlwaysFused):
         self.project = conv_norm(mid, out_channels)
         self.filter = conv_norm(out_channels, out_channels, 3, groups=out_channels)
         self.residual = stride == 1 and in_channels == out_channels
-        fuse(self)
+        install_throughout(self)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.filter(self.project(self.expand(x)))
         return x + y if self.residual else y
 
 
+@known
 class Bottleneck(AlwaysFused):
     """ResNet's block: 1x1 to ``width``, dense 3x3, then 1x1 to ``multiplier * width``."""
 
@@ -188,7 +192,7 @@ class Bottleneck(AlwaysFused):
         self.shortcut = None
         if stride > 1 or in_channels != out_channels:
             self.shortcut = conv_norm(in_channels, out_channels, stride=stride, relu=False)
-        fuse(self)
+        install_throughout(self)
 
     @staticmethod
     def _expansion(width: int, out_channels: int) -> nn.Module:
@@ -199,6 +203,7 @@ class Bottleneck(AlwaysFused):
         return self.relu(y + (x if self.shortcut is None else self.shortcut(x)))
 
 
+@known
 class PSDBlock(Bottleneck):
     """Pointwise, standard, depthwise: a bottleneck that widens through a channel multiplier."""
 

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from .chain.ops import Activation, Chain, Conv, Gather, Link, Norm
-from .runtime.autograd import run_chain
 from .chain.shapes import check_groups, check_order
+from .runtime.autograd import run_chain
+from .runtime.statistics import running_of
 
 __all__ = ["depthwise_conv2d", "reorder_group_conv1x1", "successive_depthwise_conv2d"]
 
@@ -142,12 +143,14 @@ def _run(
     operands: list[Tensor],
     *norms: nn.BatchNorm2d | None,
 ) -> Sequence[Tensor]:
-    updated = [norm for norm in norms if norm is not None and _takes_batch_statistics(norm)]
+    updated = [
+        running_of(norm) for norm in norms if norm is not None and _takes_batch_statistics(norm)
+    ]
     if torch.compiler.is_dynamo_compiling():
-        from .runtime import custom_ops as compiled
+        from .runtime.in_dynamo import run_captured_chain
 
-        text = compiled.text_of(build.__wrapped__, description)  # type: ignore[attr-defined]
-        return compiled.run_chain(text, operands, updated)
+        uncached = build.__wrapped__  # type: ignore[attr-defined]
+        return run_captured_chain(uncached, description, operands, updated)
     return run_chain(build(*description), operands, updated)
 
 

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .functional import activation_named, as_order, checked_permutation, one_integer
-from .fusion import fuse
-from .fusion.plan import AlwaysFused
-from .reorder import Reorder, shuffle_order
 from .chain.shapes import check_groups
+from .functional import activation_named, as_order, checked_permutation, one_integer
+from .fusion.capture.reader import known
+from .fusion.install import install_throughout
+from .fusion.ownership import AlwaysFused
+from .reorder import Reorder, shuffle_order
 
 _ACTIVATIONS = {name.upper(): getattr(nn, name) for name in nn.modules.activation.__all__}
 
@@ -21,9 +22,10 @@ class _ConvUnit(AlwaysFused):
         self.conv = conv
         self.norm = nn.BatchNorm2d(conv.out_channels) if norm else nn.Identity()
         self.activation = _ACTIVATIONS.get(activation_named(activation).name, nn.Identity)()
-        fuse(self)
+        install_throughout(self)
 
 
+@known
 class DepthwiseConv2d(_ConvUnit):
     """A depthwise conv padded by ``kernel_size // 2``, then optional BatchNorm and activation.
 
@@ -55,6 +57,7 @@ class DepthwiseConv2d(_ConvUnit):
         return self.activation(self.norm(self.conv(x)))
 
 
+@known
 class SuccessiveDepthwiseConv2d(AlwaysFused):
     """Two depthwise layers in a row, returning both X' and X''. The first takes the stride."""
 
@@ -75,13 +78,14 @@ class SuccessiveDepthwiseConv2d(AlwaysFused):
             )
             for s in (stride, 1)
         )
-        fuse(self)
+        install_throughout(self)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         once = self.first(x)
         return once, self.second(once)
 
 
+@known
 class ReorderGroupConv1x1(_ConvUnit):
     """Joins its inputs, permutes their ``in_channels`` channels, and applies a grouped 1x1 conv.
 
@@ -113,6 +117,6 @@ class ReorderGroupConv1x1(_ConvUnit):
 
     def forward(self, inputs: Tensor | Sequence[Tensor], *more: Tensor) -> Tensor:
         """Takes its inputs as one list, or one after another."""
-        parts = [inputs, *more] if isinstance(inputs, Tensor) else [*inputs, *more]
+        parts = [*inputs, *more] if isinstance(inputs, Sequence) else [inputs, *more]
         x = torch.cat(parts, 1) if len(parts) != 1 else parts[0]
         return self.activation(self.norm(self.conv(self.reorder(x))))

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
-import torch.fx
 from torch import Tensor, nn
 
 from .chain.call import is_channels_last
 from .chain.shapes import check_groups, check_order
+from .fusion.capture.reader import known, leaf
 
 COLOURS = 3
 
@@ -37,9 +37,14 @@ def colour_triples(channels: int) -> list[tuple[int, ...]]:
     return pure + [tuple(s + i for s in starts) for i in range(width // 2, width)]
 
 
-@torch.fx.wrap
-def _permute_channels(x: Tensor, index: Tensor, shuffle_groups: int | None) -> Tensor:
-    """One copy, made in the order that ``x`` lies in memory so that the result keeps its layout."""
+@leaf
+def _permute_channels(
+    x: Tensor, index: Tensor, shuffle_groups: int | None, order: str = ""
+) -> Tensor:
+    """One copy, made in the order that ``x`` lies in memory so that the result keeps its layout.
+
+    ``order`` spells out ``index``, for a chain that takes this call. Tracers pass text on whole.
+    """
     if x.dim() != 4 or x.size(1) != index.size(0):
         raise ValueError(f"input must be (N, {index.size(0)}, H, W), not {tuple(x.shape)}")
     axis = 3 if is_channels_last(x) else 1
@@ -52,6 +57,7 @@ def _permute_channels(x: Tensor, index: Tensor, shuffle_groups: int | None) -> T
     return x.movedim(axis, 1)
 
 
+@known
 class Reorder(nn.Module):
     """``x[:, order]`` for a permutation. With ``saved``, the state dict carries the permutation.
 
@@ -69,9 +75,14 @@ class Reorder(nn.Module):
         channels = len(indices)
         check_order(indices, channels)
         self.order: tuple[int, ...] = indices
+        self.order_text = " ".join(map(str, indices))
         divisors = (groups for groups in range(2, channels) if channels % groups == 0)
         shuffles = (groups for groups in divisors if shuffle_order(channels, groups) == indices)
         self.shuffle_groups = next(shuffles, None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Release 0.1 stored no text.
+        super().__setstate__({"order_text": " ".join(map(str, state["order"]))} | state)
 
     def _place_index(self, device: torch.device) -> None:
         self.index = torch.tensor(self.order, device="cpu" if device.type == "meta" else device)
@@ -97,7 +108,7 @@ class Reorder(nn.Module):
         super()._load_from_state_dict(state, prefix, *args)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _permute_channels(x, self.index, self.shuffle_groups)
+        return _permute_channels(x, self.index, self.shuffle_groups, self.order_text)
 
     def extra_repr(self) -> str:
         shuffle = f", shuffle of {self.shuffle_groups} groups" if self.shuffle_groups else ""

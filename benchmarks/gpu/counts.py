@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import sdc_kernels as sk
+from sdc_kernels.fusion.running import FusedGraph
 from sdc_kernels.gpu.program import Program
 
 _FREE = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view"}
@@ -62,10 +63,14 @@ def count(model: nn.Module, x: Tensor) -> Counts:
         counter.moved += sum(b.nbytes for launch in program.launches for b in launch.buffers())
         return run(program, given)
 
+    # A fused model would run plain under the counter, so its graph is called directly.
+    spy = mock.patch.object(FusedGraph, "__call__", autospec=True, side_effect=FusedGraph.__call__)
     with sk.use_backend("triton"):
-        grad = torch.empty_like(model(x))
+        with spy as calls:
+            grad = torch.empty_like(model(x))
+        forward, *values = calls.call_args.args if calls.called else (model, x)
         with Counter() as counter, mock.patch.object(Program, "run", counted_run):
-            model(x).backward(grad)
+            tree_leaves(forward(*values))[0].backward(grad)
     return Counts(counter.launches, counter.moved, counter.peak)
 
 

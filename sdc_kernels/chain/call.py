@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
@@ -111,6 +112,7 @@ def checked_call(
 
 _calls: weakref.WeakKeyDictionary[Chain, dict[Hashable, Call]] = weakref.WeakKeyDictionary()
 _calls_lock = threading.Lock()
+_traits_of = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 def remember(known: dict[Hashable, Call], key: Hashable, call: Call) -> Call:
@@ -131,7 +133,6 @@ def describe_call(chain: Chain, operands: Sequence[Tensor]) -> Call:
     """Checks the operands (inputs, then tensors), raising ValueError or TypeError on a bad one."""
     autocast = autocast_dtype(operands[0].device.type)
     grad = torch.is_grad_enabled()
-    traits = [(t.shape, t.dtype, t.device, t.requires_grad) for t in operands]
-    key = (autocast, grad, is_channels_last(operands[0]), *traits)
+    key = (autocast, grad, is_channels_last(operands[0]), *map(_traits_of, operands))
     known = _calls.setdefault(chain, {})
     return known.get(key) or remember(known, key, checked_call(chain, operands, autocast, grad))

@@ -155,3 +155,9 @@ class Chain:
     def batch_normed(self) -> tuple[int, ...]:
         """The links that take batch statistics."""
         return tuple(i for i, link in enumerate(self.links) if link.norm and link.norm.batch)
+
+    @cached_property
+    def fixed_statistics(self) -> tuple[int, ...]:
+        """The operands that are a norm's given mean or variance."""
+        slots = enumerate(self.slots, self.inputs)
+        return tuple(index for index, slot in slots if slot.role in ("mean", "variance"))

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .analysis import lifetimes
+from .call import Call
 from .ops import Chain, Conv, Gate, Gather, Mean, Norm, Op, Pool, Role, Sum, Upsample
 from .shapes import padding_of
 
@@ -76,3 +77,23 @@ def run(chain: Chain, operands: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]
                 values[source] = spent
     outputs = [values[value] for value in chain.outputs]
     return outputs, torch.cat(statistics, 1) if statistics else spent
+
+
+def backward(
+    call: Call, operands: Sequence[Tensor], grad_outputs: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """Runs the definition again, for gradients that are differentiable, batched or sparse."""
+    chain = call.chain
+    links = enumerate(chain.links, chain.inputs)
+    dtype = next((call.dtypes[v] for v, link in links if isinstance(link.op, Conv)), torch.float32)
+    # Aliases keep a tensor that fills two slots from getting its whole gradient twice.
+    with torch.enable_grad(), torch.autocast(call.device.type, dtype, enabled=dtype.itemsize == 2):
+        needs = zip(operands, call.needs_grad, strict=True)
+        operands = [t.view_as(t).requires_grad_() if needed else t for t, needed in needs]
+        outputs, _ = run(chain, operands)
+    pairs = [(y, g) for y, g in zip(outputs, grad_outputs, strict=True) if g is not None]
+    wanted = [t for t, needed in zip(operands, call.needs_grad, strict=True) if needed]
+    ys, gs = [y for y, _ in pairs], [g for _, g in pairs]
+    again = torch.is_grad_enabled()
+    found = iter(torch.autograd.grad(ys, wanted, gs, create_graph=again, allow_unused=True))
+    return [next(found) if needed else None for needed in call.needs_grad]

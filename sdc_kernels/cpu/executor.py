@@ -58,9 +58,13 @@ def _try_plan(call: Call, name: str, threads: int) -> Plan | str:
         return str(refusal)
 
 
+def setting() -> tuple[str, int]:
+    return isa.current(), torch.get_num_threads()
+
+
 def plan_for(call: Call, key: tuple[str, int] | None = None) -> Any:
     """The Plan for an instruction set and a thread count, or the reason why there is none."""
-    key = key or (isa.current(), torch.get_num_threads())
+    key = key or setting()
     return call.plans.get(key) or call.plans.setdefault(key, _try_plan(call, *key))
 
 
@@ -75,16 +79,7 @@ def cannot_serve(call: Call) -> str | None:
 
 
 def would_lose(call: Call) -> str | None:
-    if "cpu loss" not in call.plans:
-        call.plans["cpu loss"] = expected_loss(call, plan_for(call).graph)
-    return call.plans["cpu loss"]
-
-
-def _check_storage(tensors: Iterable[Tensor]) -> None:
-    """The bindings catch a freed storage by its null address, but not once an offset is added."""
-    for tensor in filter(Tensor.storage_offset, tensors):
-        if not tensor.untyped_storage().nbytes():
-            raise ValueError("a tensor's storage has been freed")
+    return expected_loss(call, plan_for(call).graph)
 
 
 # The next three copy whatever the kernels could not read. Tensors that are mapped from a file, or
@@ -94,8 +89,6 @@ def _check_storage(tensors: Iterable[Tensor]) -> None:
 def _image_capsule(plan: Plan, call: Call, x: Tensor | None, dtype: torch.dtype) -> Any:
     if x is None:
         return None
-    _check_storage([x])
-    x = x.resolve_neg() if x.is_neg() else x
     dtype = _native_dtype(dtype)
     if plan.graph.direct_rows:
         readable = x.is_contiguous(memory_format=torch.channels_last)
@@ -109,9 +102,6 @@ def _image_capsule(plan: Plan, call: Call, x: Tensor | None, dtype: torch.dtype)
 def _tensor_capsules(plan: Plan, call: Call, tensors: Sequence[Tensor]) -> Any:
     if plan.frozen_tensors is not None:
         return plan.frozen_tensors
-    _check_storage(tensors)
-    if any(map(Tensor.is_neg, tensors)):
-        tensors = [tensor.detach().resolve_neg() for tensor in tensors]
     float32 = torch.float32
     floats = [
         t if t.dtype is float32 and t.data_ptr() % 4 == 0 else t.detach().to(float32, copy=True)
@@ -152,8 +142,10 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else pool.copy(tensor, dtype, is_channels_last(tensor))
 
 
-def forward(call: Call, operands: Sequence[Tensor]) -> tuple[list[Tensor], Tensor, Tensor]:
-    plan: Plan = plan_for(call)
+def forward(
+    call: Call, operands: Sequence[Tensor], setting: tuple[str, int] | None = None
+) -> tuple[list[Tensor], Tensor, Tensor]:
+    plan: Plan = plan_for(call, setting)
     outputs = [
         pool.empty(shape, _native_dtype(dtype), call.channels_last)
         for shape, dtype in zip(plan.output_shapes, plan.output_dtypes, strict=True)

@@ -1,21 +1,26 @@
 """``explain``: which parts of a model run fused, on what, and why the others do not."""
 
-from __future__ import annotations
-
-import itertools
+import collections
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import nn
 
 from ..chain.ops import Conv
-from .freezing import FrozenModel, cloned_arguments, private_copy
-from .guard import has_global_hooks
-from .install import fused_forward_of, holds_work
-from .nodes import Node
-from .plan import Plan
+from ..copying import Example, KeepOut, private_copy
+from .capture.common import frames_of, location_in
+from .forward import forwards_in
+from .freezing import model_inside
+from .install import unfuse
+from .match.steps import Step
+from .ownership import holds_work
+
+REASONS_SHOWN = 10
+_TRANSPOSED = F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d
 
 
 @dataclass(frozen=True)
@@ -26,10 +31,13 @@ class Part:
     """What a fused part runs on, or why another is not fused."""
     convs: tuple[str, ...] = ()
     """The modules whose convs a chain holds. Empty for a part that is no chain."""
+    macs: int = 0
+    """The multiply-adds of its convs and linear layers, on the example."""
+    location: str = ""
 
 
 class Explanation(str):
-    """The report as text, with the same as data in ``parts``."""
+    """The report as text, with all of it as data in ``parts``."""
 
     parts: list[Part]
 
@@ -37,84 +45,108 @@ class Explanation(str):
         return str(self)
 
 
-class _Names:
-    def __init__(self, model: nn.Module) -> None:
-        self.names = {module: name for name, module in model.named_modules()}
+class _Census(KeepOut):
+    """Runs a plain copy, and notes where each module is called and what it multiplies."""
 
-    def __call__(self, module: Any) -> str:
-        return self.names.get(module) or type(module).__name__
+    def __init__(self, model: nn.Module, example: Example) -> None:
+        super().__init__(model)
+        self.macs = collections.Counter[tuple[str, str]]()
+        self.locations: dict[str, str] = collections.defaultdict(str)
+        self._running = [""]
+        twin = unfuse(private_copy(model))
+        for path, module in twin.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                module.register_forward_pre_hook(lambda *_, path=path: self._enter(path))
+                module.register_forward_hook(lambda *_: self._running.__delitem__(-1))
+        # Keeping tensors for backward would take the memory that fusing is there to save.
+        outlines = (lambda t: t.new_zeros(()).expand(t.shape)), (lambda outline: outline)
+        with torch.autograd.graph.saved_tensors_hooks(*outlines), self:
+            example.run(twin)
 
+    def _enter(self, path: str) -> None:
+        self._running.append(path)
+        frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
+        self.locations.setdefault(path, location_in(reversed(frames)))
 
-def _reason(node: Node) -> str:
-    if node.in_place:
-        return "it overwrites a tensor that is visible outside the chain"
-    if node.action is not None or node.view:
-        return "it reuses a norm or a view from before"
-    return node.obstacle or "chains have no such operation"
-
-
-def _call_parts(nodes: list[Node], name: _Names) -> Iterator[Part]:
-    for (owner, reason), group in itertools.groupby(nodes, lambda n: (n.owner, _reason(n))):
-        made = list(group)
-        modules = [node.function for node in made if isinstance(node.function, nn.Module)]
-        yield from (Part(name(module), False, reason) for module in modules)
-        calls = dict.fromkeys(node.name for node in made if node.function not in modules)
-        if calls:
-            yield Part(f"{', '.join(calls)} in {name(owner)}", False, reason)
-
-
-def _plan_parts(module: nn.Module, plan: Plan, name: _Names) -> Iterator[Part]:
-    if plan.obstacle:
-        yield Part(name(module), False, plan.obstacle)
-    for segment in plan.segments:
-        nodes = [node for node in segment.region.nodes if node.action is not None]
-        convs = tuple(name(node.owner) for node in nodes if isinstance(node.action, Conv))
-        ends = dict.fromkeys(name(node.owner) for node in (nodes[0], nodes[-1]))
-        yield Part(" to ".join(ends), segment.fused, segment.outcome, convs)
-    yield from _call_parts(plan.between, name)
-    for node in plan.dense:
-        yield Part(name(node.owner), False, "no depthwise or grouped conv can share its chain")
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        if func in (F.conv1d, F.conv2d, F.conv3d, F.linear, *_TRANSPOSED):
+            given = dict(zip(("input", "weight"), args, strict=False)) | (kwargs or {})
+            places = (given["input"] if func in _TRANSPOSED else result).numel()
+            self.macs[self._running[-1], func.__name__] += (
+                places * given["weight"].shape[1:].numel()
+            )
+        return result
 
 
-def _find_parts(model: nn.Module) -> list[Part]:
-    name = _Names(model)
-    forwards = {m: forward for m in model.modules() if (forward := fused_forward_of(m))}
-    plans = [(m, plan) for m, forward in forwards.items() for plan in forward.plans]
-    parts = [part for module, plan in plans for part in _plan_parts(module, plan, name)]
-    if not forwards and not holds_work(model):
-        reason = "it has no depthwise or grouped convolution"
-    elif not forwards:
-        reason = "it is not fused; call sdc_kernels.fuse on it"
-    elif has_global_hooks():
-        reason = "a hook is registered for all modules"
-    else:
-        reason = "no fused module was called with just tensors and constants"
-    return list(dict.fromkeys(parts)) or [Part(name(model), False, reason)]
+def _find_parts(twin: nn.Module, census: _Census) -> Iterator[Part]:
+    """Each part takes its multiply-adds out of the census, which leaves those that nothing saw."""
+    paths: dict[Any, str] = {module: path for path, module in twin.named_modules()}
+    root, forwards = type(twin).__name__, forwards_in(twin)
+
+    def path_of(step: Step) -> str:
+        return paths.get(step.owner.module(), "")
+
+    def facts(steps: list[Step]) -> tuple[int, str]:
+        macs = sum(census.macs.pop((path_of(step), step.name), 0) for step in steps)
+        return macs, location_in(frames_of(steps[0].node)) or census.locations[path_of(steps[0])]
+
+    def as_written(path: str, reason: str, location: str = "") -> Part:
+        inside = [key for key in census.macs if f"{key[0]}.".startswith(path and f"{path}.")]
+        macs = sum(map(census.macs.pop, inside))
+        return Part(path or root, False, reason, (), macs, location or census.locations[path])
+
+    for match in (graph.match for forward in forwards for graph in forward.graphs):
+        for segment in match.segments:
+            steps = segment.region.acting
+            convs = [step for step in steps if isinstance(step.action, Conv)]
+            where = " to ".join(dict.fromkeys(path_of(s) or root for s in (steps[0], steps[-1])))
+            names = tuple(path_of(step) or root for step in convs)
+            yield Part(where, segment.fused, segment.outcome, names, *facts(convs))
+        for step, reason in match.left:
+            yield Part(f"{step.name} in {path_of(step) or root}", False, reason, (), *facts([step]))
+    # Backwards, so that each conv goes to the nearest block around it.
+    yield from (as_written(paths[f.module], *f.obstacle) for f in reversed(forwards) if f.obstacle)
+    if not forwards:
+        unfused = "it is not fused; call sdc_kernels.fuse on it"
+        yield as_written("", unfused if holds_work(twin) else "it has no depthwise or grouped conv")
+    for path, _ in list(census.macs):
+        yield as_written(path, "no fused block calls it; put it in a block or an nn.Sequential")
 
 
-def _line(part: Part) -> str:
-    size = f" ({len(part.convs)} conv{'s' * (len(part.convs) > 1)})" if part.convs else ""
-    return f"{'fused' if part.fused else 'plain'}  {part.where}{size}: {part.reason}"
+def _macs(parts: list[Part]) -> int:
+    return sum(part.macs for part in parts)
 
 
-def explain(model: nn.Module | FrozenModel, example_input: Any) -> Explanation:
-    """Runs a copy of the model once, in its present mode, and reports what each part did."""
-    twin = private_copy(model._model if isinstance(model, FrozenModel) else model)
-    args = cloned_arguments(example_input)
-    tensors = itertools.chain(args, twin.parameters())
-    gpus = {t.device.index for t in tensors if isinstance(t, Tensor) and t.is_cuda}
-    with torch.random.fork_rng(gpus):
-        twin(*args)
-    parts = _find_parts(twin)
-    fused = [part for part in parts if part.fused]
-    total = sum(isinstance(module, nn.Conv2d) for module in twin.modules())
-    convs = {conv for part in fused for conv in part.convs}
-    count = sum(
-        isinstance(module, nn.Conv2d) and (path or type(module).__name__) in convs
-        for path, module in twin.named_modules()
+def _lines(parts: list[Part], total: int) -> Iterator[str]:
+    """One for each reason: fused parts first, then the most multiply-adds, then the most parts."""
+    by_reason = collections.defaultdict(list)
+    for part in parts:
+        by_reason[part.fused, part.reason].append(part)
+    groups = sorted(by_reason.values(), key=lambda g: (not g[0].fused, -_macs(g), -len(g)))
+    for group in groups[:REASONS_SHOWN]:
+        part, share = max(group, key=lambda part: part.macs), _macs(group) / total
+        where = part.where + (f" and {len(group) - 1} more" if group[1:] else "")
+        yield f"{'fused' if part.fused else 'plain'} {share:6.1%}  {where}: {part.reason}"
+        if part.location and not part.fused:
+            yield f"{'':14}at {part.location}"
+    if hidden := groups[REASONS_SHOWN:]:
+        yield f"plain {sum(map(_macs, hidden)) / total:6.1%}  {len(hidden)} more reasons in .parts"
+
+
+def explain(model: nn.Module, example_input: Any = (), **keywords: Any) -> Explanation:
+    """Runs copies of the model in its present mode, and reports what each part did."""
+    model, example = model_inside(model), Example(example_input, keywords)
+    census, twin = _Census(model, example), private_copy(model)
+    example.run(twin)
+    parts, name = list(_find_parts(twin, census)), type(twin).__name__
+    chains, total = [part for part in parts if part.fused], _macs(parts) or 1
+    convs = {path or name for path, m in twin.named_modules() if isinstance(m, nn.Conv2d)}
+    fused = convs.intersection(conv for chain in chains for conv in chain.convs)
+    heading = (
+        f"{name}: {len(fused)} of {len(convs)} convs run fused, in {len(chains)} "
+        f"chain{'s' * (len(chains) != 1)}, with {_macs(chains) / total:.1%} of the multiply-adds"
     )
-    chains = f"{len(fused)} chain{'s' * (len(fused) != 1)}"
-    heading = f"{type(twin).__name__}: {count} of {total} convs run fused, in {chains}"
-    explanation = Explanation("\n".join([heading, *map(_line, parts)]))
+    explanation = Explanation("\n".join([heading, *_lines(parts, total)]))
     explanation.parts = parts
     return explanation

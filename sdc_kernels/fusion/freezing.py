@@ -1,38 +1,19 @@
 """``freeze``: a snapshot of a model for inference."""
 
-from __future__ import annotations
-
-import copy
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from .guard import has_hooks
-from .install import check_model, fused_forward_of, install_throughout, unfuse
-
-
-class _DetachingCopies(TorchFunctionMode):
-    """Lets ``deepcopy`` take the results of a training step, wherever a model keeps them."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
-            return args[0].detach().clone()
-        return func(*args, **(kwargs or {}))
-
-
-def private_copy(model: nn.Module) -> nn.Module:
-    """A deep copy, without the wrapper that ``torch.compile`` may have put around it."""
-    check_model(model)
-    with torch.inference_mode(False), _DetachingCopies():
-        return copy.deepcopy(getattr(model, "_orig_mod", model))
-
-
-def cloned_arguments(example_input: Any) -> list[Any]:
-    """A tuple holds the forward's several arguments, as in ``torch.export``."""
-    args = example_input if isinstance(example_input, tuple) else (example_input,)
-    return [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]
+from ..copying import Example, KeepOut, private_copy
+from ..torch_private import convert_tensors, without_compile_wrapper
+from .capture.guard import CodeGuard
+from .capture.reader import is_known_throughout
+from .forward import forward_of
+from .install import check_model, install_throughout, unfuse
+from .ownership import is_wrapped
+from .running import Replays
 
 
 def _needs_grad(value: Any) -> bool:
@@ -42,42 +23,107 @@ def _needs_grad(value: Any) -> bool:
     return isinstance(value, tuple | list | dict) and any(map(_needs_grad, items))
 
 
-class FrozenModel:
-    """Called like the model that it was made from."""
+class FrozenModel(nn.Module):
+    """Called like the model that it was made from.
 
-    def __init__(self, model: nn.Module, fold: bool) -> None:
-        self._model = unfuse(private_copy(model)).requires_grad_(False)
-        self._model.eval()  # Returns None where a model overrides ``train`` and returns nothing.
-        install_throughout(self._model, frozen=fold)
-        if fold and (forward := fused_forward_of(self._model)):
-            forward.is_sealed = not has_hooks(self._model)
+    Its copy of the model is no child, so no optimiser, ``train`` or state dict can reach it.
+    """
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # No parameter needs a gradient, so autograd records nothing unless an input does.
-        if torch.is_grad_enabled() and any(map(_needs_grad, (*args, *kwargs.values()))):
+    _model: nn.Module
+    _fold: bool
+
+    def __init__(self, snapshot: nn.Module, fold: bool) -> None:
+        super().__init__()
+        self.training = False
+        vars(self).update(_model=snapshot, _fold=fold)
+        self._fuse_afresh()
+
+    def _fuse_afresh(self) -> None:
+        model = self._model
+        install_throughout(unfuse(model), frozen=self._fold)
+        self._is_wrapped = is_wrapped(model) or type(model).__call__ is not nn.Module.__call__
+        if self._fold and not self._is_wrapped and (forward := forward_of(model)):
+            forward.replays = Replays()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Release 0.1 stored only the model.
+        nn.Module.__init__(self)
+        forward = forward_of(state["_model"])
+        vars(self).update({"training": False, "_fold": bool(forward and forward.frozen)} | state)
+        self._fuse_afresh()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Serves ``to``, ``half`` and the like."""
+        convert_tensors(self._model, fn)
+        self._fuse_afresh()
+        return self
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        run = self._model if self._is_wrapped else self._model.forward
+        if not torch.is_grad_enabled():
+            return run(*args, **kwargs)
+        if any(map(_needs_grad, (*args, *kwargs.values()))):
             raise RuntimeError(
                 "a frozen model is for inference only, but an input requires a gradient; "
                 "detach the input, or use sdc_kernels.fuse for training"
             )
-        return self._model(*args, **kwargs)
+        with torch.no_grad():  # Dynamo would capture each grad mode separately.
+            return run(*args, **kwargs)
+
+    def extra_repr(self) -> str:
+        return type(self._model).__name__
 
 
-def _same_weights(model: nn.Module, twin: nn.Module) -> bool:
+def model_inside(model: nn.Module) -> nn.Module:
+    """The model without what ``torch.compile`` or ``freeze`` may have put around it."""
+    check_model(model)
+    model = without_compile_wrapper(model)
+    return model._model if isinstance(model, FrozenModel) else model
+
+
+def _snapshot_of(model: nn.Module) -> nn.Module:
+    snapshot = unfuse(private_copy(model))
+    if any(map(nn.parameter.is_lazy, [*snapshot.parameters(), *snapshot.buffers()])):
+        raise ValueError("a lazy layer has no weights yet; call the model once before freezing it")
+    snapshot.requires_grad_(False)
+    snapshot.eval()  # Returns None where a model overrides ``train`` and returns nothing.
+    return snapshot
+
+
+def _keeps_its_weights(model: nn.Module, snapshot: nn.Module, example: Example) -> bool:
+    """Rehearses on another copy, which raises ValueError if copies are tied to the model."""
+    if is_known_throughout(snapshot) and not is_wrapped(snapshot):
+        return True
+    twin = _snapshot_of(model)
+    with KeepOut(model):
+        example.run(twin)
     return all(
-        nn.parameter.is_lazy(a) or a.is_meta or a.layout != torch.strided or torch.equal(a, b)
+        a.is_meta or a.layout != torch.strided or torch.equal(a, b)
         for tensors in (nn.Module.parameters, nn.Module.buffers)
-        for a, b in zip(tensors(model), tensors(twin), strict=False)
+        for a, b in zip(tensors(snapshot), tensors(twin), strict=False)
     )
 
 
-def freeze(model: nn.Module, example_input: Any) -> FrozenModel:
-    """Returns a callable that computes what ``model.eval()`` does now, with BatchNorm folded.
+@torch.no_grad()
+def freeze(model: nn.Module, example_input: Any = (), **keywords: Any) -> FrozenModel:
+    """Returns a module that computes what ``model.eval()`` does now, with BatchNorm folded.
 
-    The model is left untouched, and later changes to it do not reach the result. The example is
-    run once, so that the first real call is already fast; other batch and image sizes work too.
+    The model is left untouched, and later changes to it do not reach the result. The example
+    prepares the first real call; other batch and image sizes work too.
     """
-    frozen = FrozenModel(model, fold=True)
-    with torch.no_grad():
-        frozen(*cloned_arguments(example_input))
+    model, example = model_inside(model), Example(example_input, keywords)
+    snapshot = _snapshot_of(model)
     # A forward that changes its own weights, as by clipping them, must go on reading them.
-    return frozen if _same_weights(model, frozen._model) else FrozenModel(model, fold=False)
+    fold = _keeps_its_weights(model, snapshot, example)
+    frozen = FrozenModel(snapshot, fold)
+    example.run(snapshot)
+    forward = forward_of(snapshot)
+    if forward and forward.replays and forward.replays.known and forward.replays.is_unchanged:
+        return frozen
+    # The example may have left a trace, so only what Dynamo captured carries over.
+    fresh = FrozenModel(_snapshot_of(model), fold)
+    for used, new in zip(snapshot.modules(), fresh._model.modules(), strict=False):
+        if (before := forward_of(used)) and before.captures and (after := forward_of(new)):
+            after.captures = before.captures
+            after.captures.guard = CodeGuard(new)
+    return fresh

@@ -53,6 +53,10 @@ class Programs:
         return self.backwards[channels_last]
 
 
+def setting() -> None:
+    """The call alone decides whether these kernels serve it."""
+
+
 def describe() -> str:
     interpreted = not _TRITON_IS_TOO_OLD and INTERPRETED
     return f"Triton {triton.__version__}" + (", interpreted" if interpreted else "")
@@ -138,7 +142,9 @@ def prepare(call: Call, operands: Sequence[Tensor]) -> tuple[Programs, list[Tens
     return call.plans[key], [*map(_dense, inputs, layouts), *(t.contiguous() for t in tensors)]
 
 
-def forward(call: Call, operands: Sequence[Tensor]) -> tuple[list[Tensor], Tensor, Tensor]:
+def forward(
+    call: Call, operands: Sequence[Tensor], setting: None = None
+) -> tuple[list[Tensor], Tensor, Tensor]:
     programs, given = prepare(call, operands)
     statistics, saved, *outputs = programs.forward.run(given)
     return outputs, statistics, saved

@@ -7,29 +7,22 @@ import functools
 import importlib
 import importlib.util
 import threading
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol, cast
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, cast
 
 from torch import Tensor
 
+from ..chain import reference
 from ..chain.call import Call
+from .operands import Recent, all_in_memory, are_ordinary, in_memory
 
 _MODULES = {"cpu": "..cpu.executor", "triton": "..gpu.executor"}
 BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
 BACKENDS = (*_MODULES, "reference")
 
 
-class Executor(Protocol):
-    """A module of kernels. Operands are the chain's inputs, then its tensors, in any strides."""
-
-    def describe(self) -> str:
-        """The back end and what it runs on, for people to read."""
-
-    def cannot_serve(self, call: Call) -> str | None:
-        """Why these kernels cannot run the call, if they cannot."""
-
-    def would_lose(self, call: Call) -> str | None:
-        """Why plain PyTorch is expected to be faster, if it is. A forced back end ignores this."""
+class Kernels(Protocol):
+    """What runs a call. Operands are the chain's inputs, then its tensors, in any strides."""
 
     def forward(
         self, call: Call, operands: Sequence[Tensor]
@@ -57,8 +50,65 @@ class Executor(Protocol):
         """
 
 
+class Executor(Kernels, Protocol):
+    """A back end's module. Its kernels get only tensors that ``in_memory`` has passed."""
+
+    def setting(self) -> Hashable:
+        """All that its answers below depend on, besides the call."""
+
+    def forward(
+        self, call: Call, operands: Sequence[Tensor], setting: Any = None
+    ) -> tuple[list[Tensor], Tensor, Tensor]:
+        """As for any kernels. A caller that has just asked for the setting passes it in."""
+
+    def describe(self) -> str:
+        """The back end and what it runs on, for people to read."""
+
+    def cannot_serve(self, call: Call) -> str | None:
+        """Why these kernels cannot run the call, if they cannot."""
+
+    def would_lose(self, call: Call) -> str | None:
+        """Why plain PyTorch is expected to be faster, if it is. A forced back end ignores this."""
+
+
+def _readable(call: Call, operands: Sequence[Tensor]) -> list[Tensor]:
+    inputs, tensors = operands[: call.chain.inputs], operands[call.chain.inputs :]
+    if not call.frozen:  # Its tensors are private copies.
+        recent = call.plans.get("in memory") or call.plans.setdefault("in memory", Recent())
+        tensors = all_in_memory(tensors, recent)
+    return [*map(in_memory, inputs), *tensors]
+
+
+class CheckedKernels:
+    """An executor's kernels, behind the checks that keep a null or short buffer from them."""
+
+    def __init__(self, executor: Executor, setting: Hashable = None) -> None:
+        self.executor, self.setting = executor, setting
+
+    def forward(
+        self, call: Call, operands: Sequence[Tensor]
+    ) -> tuple[list[Tensor], Tensor, Tensor]:
+        return self.executor.forward(call, _readable(call, operands), self.setting)
+
+    def backward(
+        self,
+        call: Call,
+        operands: Sequence[Tensor],
+        statistics: Tensor,
+        saved: Tensor,
+        grad_outputs: Sequence[Tensor | None],
+    ) -> list[Tensor | None]:
+        kept = [statistics, saved, *operands]
+        if not are_ordinary(kept + [grad for grad in grad_outputs if grad is not None]):
+            return reference.backward(call, operands, grad_outputs)
+        statistics, saved = in_memory(statistics), in_memory(saved)
+        operands = _readable(call, operands)
+        grads = [None if grad is None else in_memory(grad) for grad in grad_outputs]
+        return self.executor.backward(call, operands, statistics, saved, grads)
+
+
 class Choice(NamedTuple):
-    executor: Executor | None
+    executor: Kernels | None
     """None stands for plain PyTorch."""
     reason: str
     """What the executor runs on, or why there is none."""
@@ -105,11 +155,17 @@ def choose(call: Call) -> Choice:
     if call.shapes[0].batch == 0:
         return Choice(None, "the batch is empty")
     executor = load(name)
-    reason = executor.cannot_serve(call) if executor else "Triton is not installed"
-    if executor is None or reason:
-        if forced:
-            raise RuntimeError(f"the {forced} back end cannot run this chain: {reason}")
-        return Choice(None, str(reason))
-    if not forced and (reason := executor.would_lose(call)):
+    setting = executor.setting() if executor else None
+    key = "choice", name, forced, setting
+    choice = call.plans.get(key) or call.plans.setdefault(key, _ask(executor, call, setting))
+    if forced and choice.executor is None:
+        raise RuntimeError(f"the {forced} back end cannot run this chain: {choice.reason}")
+    return choice
+
+
+def _ask(executor: Executor | None, call: Call, setting: Hashable) -> Choice:
+    if executor is None:
+        return Choice(None, "Triton is not installed")
+    if reason := executor.cannot_serve(call) or (not _forced.name and executor.would_lose(call)):
         return Choice(None, reason)
-    return Choice(executor, executor.describe())
+    return Choice(CheckedKernels(executor, setting), executor.describe())

@@ -29,6 +29,8 @@ class FrozenChain:
         self.tensors: list[Tensor] = []
         for link in chain.links:
             own = {role: next(given).detach() for role in link.roles}
+            if isinstance(link.op, Conv) and link.op.linear and own["weight"].dim() == 2:
+                own["weight"] = own["weight"][:, :, None, None]
             if isinstance(link.op, Conv) and link.norm and not link.norm.batch:
                 self.tensors += _fold_norm(own, link.norm.eps)
                 op = dataclasses.replace(link.op, bias=True)

@@ -13,7 +13,8 @@ from pathlib import Path
 import chains
 import pytest
 import torch
-from harness import assert_close, random_operands
+from comparison import assert_close
+from harness import random_operands
 
 from sdc_kernels.chain import reference
 from sdc_kernels.chain.call import describe_call

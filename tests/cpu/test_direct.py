@@ -5,7 +5,8 @@ import random
 import chains
 import pytest
 import torch
-from harness import LAYOUTS, assert_chain_matches, assert_close, random_operands
+from comparison import assert_close
+from harness import LAYOUTS, assert_chain_matches, random_operands
 
 from sdc_kernels.chain import reference
 from sdc_kernels.chain.call import describe_call

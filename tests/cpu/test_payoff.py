@@ -3,7 +3,8 @@
 import chains
 import pytest
 import torch
-from harness import assert_close, random_operands
+from comparison import assert_close
+from harness import random_operands
 
 import sdc_kernels as sk
 from sdc_kernels.chain import reference

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import assert_close
+from comparison import assert_close
 
 import sdc_kernels as sk
 from sdc_kernels.cpu import isa, pool

@@ -11,7 +11,8 @@ from pathlib import Path
 import chains
 import pytest
 import torch
-from harness import assert_close, random_operands
+from comparison import assert_close
+from harness import random_operands
 
 import sdc_kernels as sk
 from sdc_kernels.runtime.autograd import run_chain

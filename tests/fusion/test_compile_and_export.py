@@ -5,7 +5,8 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from harness import LAYOUTS, assert_close, random_operands
+from comparison import assert_close
+from harness import LAYOUTS, random_operands
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from twins import (
@@ -18,7 +19,7 @@ from twins import (
 )
 
 import sdc_kernels as sk
-from sdc_kernels.runtime import custom_ops as compiled
+from sdc_kernels.runtime import custom_ops
 
 pytestmark = pytest.mark.usefixtures("never_loses")
 
@@ -55,7 +56,7 @@ def test_one_graph_serves_every_batch_size(make):
     run = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     assert_step_matches(model, image(7), run=run)
     with torch.compiler.set_stance("fail_on_recompile"):
-        for batch in 2, 17:
+        for batch in 2, 15:  # From 16 on, PyTorch itself may guard on its choice of conv.
             assert_step_matches(model, image(batch), run=run)
     assert plain_convs(run, image().requires_grad_()) == 0
 
@@ -135,18 +136,17 @@ def test_opcheck(layout, monkeypatch):
     # It compares every saved byte between runs, even the padding that no kernel writes.
     monkeypatch.setattr("sdc_kernels.cpu.pool.POISON", True)
     chain = chains.successive(4, 2, chains.BATCH, chains.SILU)
-    operands = [t.requires_grad_() for t in random_operands(chain, [(2, 4, 5, 6)], layout)]
-    settings = compiled.encode(chain), "cpu", None, [True] * len(operands)
-    torch.library.opcheck(compiled.chain_forward, (*settings, operands))
-    operands = [operand.detach() for operand in operands]
-    outputs, *kept = compiled.chain_forward(*settings, operands)
-    torch.library.opcheck(compiled.chain_backward, (*settings, operands, *kept, outputs))
+    operands = random_operands(chain, [(2, 4, 5, 6)], layout)
+    settings = custom_ops.encode(chain), "cpu", None, [True] * len(operands)
+    torch.library.opcheck(custom_ops.chain_forward, (*settings, operands))
+    outputs, *kept = custom_ops.chain_forward(*settings, operands)
+    torch.library.opcheck(custom_ops.chain_backward, (*settings, operands, *kept, outputs))
 
 
 @pytest.mark.parametrize("block", chains.BLOCKS)
 def test_a_chain_survives_encoding(block):
     chain = block(6, 2)
-    assert repr(compiled.decode(compiled.encode(chain))) == repr(chain)
+    assert repr(custom_ops.decode(custom_ops.encode(chain))) == repr(chain)
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -187,3 +187,18 @@ def test_tracers_see_the_original_forward(name):
     model, x = sk.fuse(small_network()).eval(), image()
     model(x)
     assert_close(TRACERS[name](model)(x), plain_twin(model)(x.double()))
+
+
+def test_the_back_end_is_found_by_name_and_fuses_a_plain_model():
+    model = small_network()
+    run = torch.compile(model, backend="sdc", fullgraph=True)
+    assert_step_matches(model, image(), run=run)
+    assert plain_convs(run, image().requires_grad_()) == 0
+    assert "forward" not in vars(model)
+
+
+def test_an_operand_that_no_gradient_reaches_gets_none_when_compiled():
+    model = with_forward(lambda self, x: (self.b(x), self.a(x))[1])
+    run = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_step_matches(model, torch.randn(3, 4, 6, 5), run=run)
+    assert model.b[0].weight.grad is None

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from harness import assert_close
+from comparison import assert_close
 from torch import nn
 from twins import assert_same_state, plain_convs, plain_twin, small_network
 
@@ -81,11 +81,8 @@ def run_rank(rank, rendezvous):
         check_ddp(sk.fuse(small_network()), x)
         check_fsdp(sk.fuse(small_network()), x)
         check_synchronised_norms(sk.fuse(small_network()), x, whole)
-    dist.barrier()
     dist.destroy_process_group()
     (rendezvous.parent / f"passed{rank}").touch()
-    # Gloo's threads can outlive the group, so do not race them in the interpreter's shutdown.
-    os._exit(0)
 
 
 def test_two_ranks(tmp_path):

@@ -2,16 +2,32 @@
 
 import copy
 import gc
+import io
 import pickle
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sdc_models
 import torch
+from comparison import assert_close
 from families import FAMILIES, settled
-from harness import LAYOUTS, assert_close
+from harness import LAYOUTS
 from torch import nn
-from twins import Inverted, chains_of, plain_twin, randomise, recorded_ops, small_network, unit
+from twins import (
+    Inverted,
+    captures_of,
+    chains_of,
+    chains_run_by,
+    image,
+    plain_twin,
+    randomise,
+    recorded_ops,
+    small_network,
+    unit,
+    with_forward,
+)
 
 import sdc_kernels as sk
 from sdc_kernels.chain.call import CALLS_KEPT_PER_CHAIN, Call
@@ -38,11 +54,24 @@ def test_every_network(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_drop_in_models_run_whole_in_one_chain(name):
     x = torch.randn(4, 3, 48, 48)
-    frozen = assert_frozen_matches(settled(FAMILIES[name](), x), x[:1], x[:2, :, :33, :41])
+    frozen = assert_frozen_matches(settled(FAMILIES[name](), x), x)
     with recorded_ops() as names:
         frozen(x)
     assert not {"aten::convolution", "aten::linear", "aten::batch_norm"} & set(names)
-    assert len(chains_of(frozen, x)) == 1
+    (chain,) = chains_run_by(frozen._model)
+    assert chain.chain.links[-1].op.linear
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=() if n == "timm EfficientNet, drop path" else pytest.mark.slow)
+        for n in FAMILIES
+    ],
+)
+def test_drop_in_models_take_other_sizes(name):
+    x = torch.randn(4, 3, 48, 48)
+    assert_frozen_matches(settled(FAMILIES[name](), x), x[:1], x[:2, :, :33, :41])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -151,3 +180,103 @@ def test_memory_is_bounded_across_sizes():
     for size in range(1, 6 * CALLS_KEPT_PER_CHAIN):
         frozen(torch.randn(1, 3, size, 3))
     assert calls_alive() - before <= 2 * CALLS_KEPT_PER_CHAIN
+
+
+def taps_through_a_hook(model):
+    model.taps = {}
+    model.a.register_forward_hook(lambda module, args, y: model.taps.update(last=y))
+    return lambda self, x: (self.a(x), self.taps["last"])[1]
+
+
+def branches_through_a_lambda(model):
+    lock = threading.Lock()
+    model.branch = lambda x: model.a(x) + x * (lock is not None)
+    return lambda self, x: self.branch(x)
+
+
+def branches_through_a_global(model):
+    model.branch = eval("lambda x: model.a(x) + x", {"model": model})
+    return lambda self, x: self.branch(x)
+
+
+def branches_through_a_weak_reference(model):
+    model.parent = weakref.ref(model)
+    return lambda self, x: self.parent().a(x)
+
+
+def counts_its_calls(model):
+    model.calls = []
+    return lambda self, x: (self.calls.append(0), self.a(x) * len(self.calls))[1]
+
+
+TIES = [
+    taps_through_a_hook,
+    branches_through_a_lambda,
+    branches_through_a_global,
+    branches_through_a_weak_reference,
+    counts_its_calls,
+]
+
+
+@pytest.mark.parametrize("tie", TIES)
+def test_neither_the_model_nor_the_example_reaches_the_snapshot(tie):
+    model, x = with_forward(nn.Module.forward), image()
+    type(model).forward = tie(model)
+    state = copy.deepcopy(model.state_dict())
+    frozen = sk.freeze(model, image())
+    sk.explain(model, image())
+    assert all(map(torch.equal, model.state_dict().values(), state.values()))
+    expected = [model.eval()(x), model(-x)]
+    model.a[0].weight.data.zero_()
+    assert_close(torch.stack([frozen(x), frozen(-x)]), torch.stack(expected))
+
+
+@pytest.mark.parametrize("function", [sk.freeze, sk.explain])
+def test_a_model_that_no_copy_can_leave_behind_is_refused_untouched(function):
+    model = with_forward(lambda self, x: model.a(x))
+    with pytest.raises(ValueError, match=r"still uses the original's a\.0\.weight"):
+        function(model, image())
+    assert model.a[1].num_batches_tracked == 0
+    model.lock = threading.Lock()
+    with pytest.raises(ValueError, match=r"cannot be copied.*lock"):
+        function(model, image())
+
+
+def test_weights_that_only_some_inputs_change_are_folded_again():
+    def forward(self, x):
+        if x.size(0) == 1:
+            self.a[0].weight.mul_(2)
+        return self.a(x)
+
+    model, x = with_forward(forward).eval().requires_grad_(False), image()
+    frozen = sk.freeze(model, x)
+    for batch in x, x[:1], x:
+        assert_close(frozen(batch), sk.unfuse(model)(batch))
+
+
+def test_keyword_examples_and_nested_results():
+    model = with_forward(lambda self, x, skip: {"y": [self.a(x) + skip, None], "rank": x.dim()})
+    frozen = sk.freeze(model, x=image(), skip=image())
+    for x, skip in (image(), image()), [image()] * 2, (image(), image()):
+        found = frozen(x=x, skip=skip)
+        assert_close(found["y"][0], model.eval().a(x) + skip)
+        assert (found["y"][1], found["rank"]) == (None, 4)
+
+
+def test_the_example_prepares_the_first_call_in_any_grad_mode():
+    frozen = sk.freeze(small_network(), image(3))
+    frozen(image(3))
+    with torch.inference_mode():
+        frozen(image(3))
+    assert captures_of(frozen._model) == 1
+
+
+def test_it_is_a_module_that_stays_frozen():
+    model, x, file = small_network(captured=False).eval(), image(3), io.BytesIO()
+    parent = nn.Sequential(sk.freeze(model, x), nn.Identity()).train()
+    assert_close(parent(x), model(x))
+    assert not parent.state_dict() and not list(parent.parameters())
+    assert_close(parent.double()(x.double()), model.double()(x.double()), tolerance=1e-12)
+    torch.save(parent, file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert torch.equal(loaded(x.double()), parent(x.double()))

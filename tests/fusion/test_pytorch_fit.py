@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from harness import assert_close
+from comparison import assert_close
 from torch import nn
 from torch.autograd import forward_ad
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn, update_bn

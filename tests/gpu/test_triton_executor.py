@@ -9,7 +9,8 @@ import chains
 import pytest
 import torch
 from chains import FIXED, SILU, single
-from harness import assert_close, random_operands
+from comparison import assert_close
+from harness import random_operands
 from torch import nn
 from triton_plans import launches, on_triton
 
@@ -21,6 +22,7 @@ from sdc_kernels.gpu import executor
 from sdc_kernels.runtime.autograd import run_chain
 from sdc_kernels.runtime.backends import choose
 from sdc_kernels.runtime.folding import FrozenChain
+from sdc_kernels.runtime.statistics import running_of
 
 
 @on_triton
@@ -34,7 +36,7 @@ def test_half_dtypes(backend, dtype, autocast):
     ours = [t.to(backend.device).requires_grad_() for t in ours]
     norms = [nn.BatchNorm2d(c, momentum=1.0, device=backend.device) for c in (12, 12, 12, 6)]
     with torch.autocast(backend.device, dtype, enabled=autocast):
-        (y,) = run_chain(chain, ours, norms)
+        (y,) = run_chain(chain, ours, list(map(running_of, norms)))
     (expected,), statistics = reference.run(chain, exact)
     grad = torch.randn(y.shape).to(dtype)
     y.backward(grad.to(backend.device))

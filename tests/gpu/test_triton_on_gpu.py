@@ -4,11 +4,13 @@ import chains
 import pytest
 import torch
 from chains import BATCH, FIXED, SILU, depthwise, single
-from harness import LAYOUTS, assert_chain_matches, assert_close, random_operands
+from comparison import assert_close
+from harness import LAYOUTS, assert_chain_matches, random_operands
 from torch import nn
 
 from sdc_kernels.chain.ops import Conv
 from sdc_kernels.runtime.autograd import run_chain
+from sdc_kernels.runtime.statistics import running_of
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -28,7 +30,7 @@ def block_norms():
 
 
 def step(operands, norms=()):
-    (y,) = run_chain(BLOCK, operands, norms)
+    (y,) = run_chain(BLOCK, operands, list(map(running_of, norms)))
     return [y.detach(), *torch.autograd.grad(y, operands, y.detach().cos())]
 
 
@@ -50,10 +52,10 @@ def test_results_repeat_exactly():
 
 def test_a_step_never_waits_for_the_gpu():
     operands, norms = block_operands(), block_norms()
-    expected = step(operands, norms)
+    expected = step(operands, list(map(running_of, norms)))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        found = step(operands, norms)
+        found = step(operands, list(map(running_of, norms)))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_equal(found, expected)
@@ -64,7 +66,7 @@ def test_a_step_replays_from_a_cuda_graph():
     step([t.detach().requires_grad_() for t in operands])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        replayed = step(operands, norms)
+        replayed = step(operands, list(map(running_of, norms)))
     for _ in range(2):
         operands[0].detach().normal_()
         graph.replay()
@@ -75,7 +77,7 @@ def test_a_step_replays_from_a_cuda_graph():
 def test_a_first_call_updates_statistics_once():
     chain, x = single(depthwise(5, 1), BATCH), torch.randn(3, 5, 6, 7, device="cuda")
     norm = nn.BatchNorm2d(5, device="cuda")
-    run_chain(chain, [x, x.new_ones(5, 1, 1, 1), norm.weight, norm.bias], [norm])
+    run_chain(chain, [x, x.new_ones(5, 1, 1, 1), norm.weight, norm.bias], [running_of(norm)])
     assert norm.num_batches_tracked == 1
     assert_close(norm.running_mean, 0.1 * x.mean((0, 2, 3)), floor=0.1)
 

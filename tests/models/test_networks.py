@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from against_plain import assert_matches_plain
 from sdc_models import (
     DPDNetConfig,
     SdcNetConfig,
@@ -14,6 +13,7 @@ from sdc_models import (
     list_models,
 )
 from torch import nn
+from twins import convs_left_in_a_checked_step
 
 import sdc_kernels as sk
 from sdc_kernels.cpu import executor
@@ -111,7 +111,7 @@ def test_each_network_matches_plain(name):
     model = smooth(create_model(name, num_classes=5, fused=False))
     with sk.use_backend("cpu"):
         x = torch.randn(3, config.in_channels, size, size)
-        left = assert_matches_plain(model, x, deep=True)
+        left = convs_left_in_a_checked_step(model, x, deep=True)
     assert not [shape for shape in left if shape[1] == 1], "depthwise convs ran in PyTorch"
 
 

@@ -3,8 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from against_plain import assert_matches_plain
-from harness import LAYOUTS, assert_close
+from comparison import assert_close
+from harness import LAYOUTS
+from twins import convs_left_in_a_checked_step
 
 import sdc_kernels as sk
 from sdc_kernels.reorder import Reorder, shuffle_order
@@ -37,19 +38,19 @@ def sdc_block(**options):
 @pytest.mark.parametrize("options", SDC_OPTIONS.values(), ids=SDC_OPTIONS)
 def test_every_sdc_option_runs_fused(backend, options):
     x = torch.randn(3, options.get("in_channels", 6), 5, 6)
-    assert assert_matches_plain(sdc_block(**options), x, backend.device) == []
+    assert convs_left_in_a_checked_step(sdc_block(**options), x.to(backend.device)) == []
 
 
 @pytest.mark.parametrize(("out_channels", "stride"), [(4, 1), (6, 2)])
 def test_dpd_runs_fused(backend, out_channels, stride):
     block = sk.DPDBlock(4, out_channels, stride, multiplier=3)
-    assert assert_matches_plain(block, torch.randn(3, 4, 5, 6), backend.device) == []
+    assert convs_left_in_a_checked_step(block, torch.randn(3, 4, 5, 6).to(backend.device)) == []
 
 
 @pytest.mark.parametrize("stride", [1, 2])
 def test_psd_runs_fused_but_for_dense_convs(backend, stride):
     block = sk.PSDBlock(8, 2, stride)
-    left = assert_matches_plain(block, torch.randn(3, 8, 5, 6), backend.device)
+    left = convs_left_in_a_checked_step(block, torch.randn(3, 8, 5, 6).to(backend.device))
     assert block.expand.conv.weight.shape not in left
 
 

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import LAYOUTS, assert_close
+from comparison import assert_close
+from harness import LAYOUTS
 from torch import nn
 from twins import (
     assert_same_state,
@@ -18,6 +19,7 @@ from twins import (
 
 import sdc_kernels as sk
 from sdc_kernels.functional import depthwise_conv2d, reorder_group_conv1x1
+from sdc_kernels.fusion.forward import forward_of
 
 
 @pytest.fixture
@@ -253,7 +255,7 @@ def test_new_batch_sizes_are_not_traced_again(cpu_backend):
     model = sk.SdcBlock(6, 6, expansion=1)
     for batch in range(1, 65):
         assert model(torch.randn(batch, 6, 2, 2)).size(0) == batch
-    assert len(model.forward.plans) == 1
+    assert len(forward_of(model).graphs) == 1
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

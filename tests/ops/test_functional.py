@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import LAYOUTS, assert_close
+from comparison import as_list, assert_close
+from harness import LAYOUTS
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from twins import as_list, assert_same_state, assert_step_matches, plain_convs, randomise
+from twins import assert_same_state, assert_step_matches, plain_convs, randomise
 
 import sdc_kernels as sk
 from sdc_kernels.functional import (

@@ -1,16 +1,16 @@
 """Compares an executor with the definition in float64."""
 
-import functools
 from typing import NamedTuple
 
 import torch
+from comparison import TOLERANCE, assert_results_match, numbered, take_step
 from torch import nn
 
 from sdc_kernels.chain import reference
-from sdc_kernels.runtime.autograd import run_chain
 from sdc_kernels.chain.shapes import slot_shape, value_shapes
+from sdc_kernels.runtime.autograd import run_chain
+from sdc_kernels.runtime.statistics import running_of
 
-TOLERANCE = 1e-5
 LAYOUTS = [torch.contiguous_format, torch.channels_last]
 
 
@@ -22,18 +22,6 @@ class Backend(NamedTuple):
     def interpreted(self):
         """Triton's interpreter is slow, so sweeps take fewer and smaller cases on it."""
         return self.name == "triton" and self.device == "cpu"
-
-
-def relative_error(actual, expected, floor=0.0):
-    """The norm of the difference over the norm of `expected`, or over `floor` if that is more."""
-    assert actual.shape == expected.shape
-    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
-    return float((actual - expected).norm() / max(float(expected.norm()), floor, 1e-30))
-
-
-def assert_close(actual, expected, what="", tolerance=TOLERANCE, floor=0.0):
-    error = relative_error(actual, expected, floor)
-    assert error <= tolerance, f"{what} is off by {error:.2e}"
 
 
 def random_operands(chain, sizes, layout=torch.contiguous_format):
@@ -65,7 +53,6 @@ def assert_chain_matches(
     tolerance=TOLERANCE,
 ):
     """Checks outputs, gradients and batch statistics. `frozen` lists operands with no gradient."""
-    close = functools.partial(assert_close, tolerance=tolerance)
     operands = operands or random_operands(chain, sizes, layout)
     roles = ["input"] * chain.inputs + [slot.role for slot in chain.slots]
     trained = [i for i, r in enumerate(roles) if r not in ("mean", "variance") and i not in frozen]
@@ -77,31 +64,27 @@ def assert_chain_matches(
     widths = [shapes[chain.inputs + link].channels for link in chain.batch_normed]
     norms = [nn.BatchNorm2d(width, momentum=1.0, device=backend.device) for width in widths]
 
-    outputs = run_chain(chain, ours, norms)
-    expected, statistics = reference.run(chain, exact)
+    step = int(torch.randint(1 << 30, ())), grad_layout or layout, unused_outputs
+    running = list(map(running_of, norms))
+    outputs, grads = take_step(lambda: run_chain(chain, ours, running), (), *step)
+    definition, statistics = reference.run(chain, exact)
+    take_step(lambda: definition, (), *step)
     with torch.no_grad():
-        inferred = run_chain(chain, ours)
-    for index, wanted in enumerate(expected):
-        close(outputs[index], wanted, f"output {index}")
-        close(inferred[index], wanted, f"output {index} under no_grad")
-    for norm, (mean, variance) in zip(norms, statistics.split(widths, 1), strict=False):
-        close(norm.running_mean, mean, "mean", floor=float(variance.sqrt().norm()))
-        close(norm.running_var, variance, "variance")
-
-    used = [i for i, y in enumerate(expected) if i not in unused_outputs and y.requires_grad]
-    if not used:
-        return
-    layout = grad_layout or layout
-    grads = [torch.randn(expected[i].shape).contiguous(memory_format=layout) for i in used]
-    torch.autograd.backward([outputs[i] for i in used], [g.to(backend.device) for g in grads])
-    torch.autograd.backward([expected[i] for i in used], [g.double() for g in grads])
-    # Some gradients cancel to zero, such as that of a bias ahead of batch statistics. Their error
-    # is measured against the size of the terms that were summed.
-    floor = max(float(g.norm()) for g in grads)
-    for index in trained:
-        found, wanted = ours[index].grad, exact[index].grad
-        wanted = torch.zeros_like(exact[index]) if wanted is None else wanted
-        found = torch.zeros_like(wanted) if found is None else found
-        cancels = float(wanted.norm()) < 0.1 * floor and roles[index] != "input"
-        what = f"gradient {index} ({roles[index]})"
-        close(found, wanted, what, floor=floor if cancels else 0.0)
+        found = numbered("output", outputs) | numbered("inferred", run_chain(chain, ours))
+    expected, floors = numbered("output", definition) | numbered("inferred", definition), {}
+    for index, (mean, variance) in enumerate(statistics.split(widths, 1) if widths else ()):
+        found |= {
+            f"mean {index}": running[index].mean,
+            f"variance {index}": running[index].variance,
+        }
+        expected |= {f"mean {index}": mean, f"variance {index}": variance}
+        floors[f"mean {index}"] = float(variance.sqrt().norm())
+    for index in trained if grads else ():
+        name = f"gradient {index} ({roles[index]})"
+        for results, leaf in (found, ours[index]), (expected, exact[index]):
+            results[name] = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
+        # Some gradients cancel to zero, such as that of a bias ahead of batch statistics.
+        terms = max(float(grad.norm()) for grad in grads)
+        if float(expected[name].norm()) < 0.1 * terms and roles[index] != "input":
+            floors[name] = terms
+    assert_results_match(found, expected, tolerance, floors)

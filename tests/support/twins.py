@@ -1,13 +1,16 @@
 """Runs any module beside a plain float64 copy of itself."""
 
+import collections
 import contextlib
 import copy
 
 import torch
-from harness import TOLERANCE, assert_close
+from comparison import TOLERANCE, assert_results_match, numbered, take_step
+from sdc_models.dpdnet import InvertedResidual
 from torch import nn
 
 import sdc_kernels as sk
+from sdc_kernels.fusion.forward import forwards_in
 
 
 def unit(channels_in, channels_out, kernel=1, stride=1, groups=1, activation=nn.SiLU):
@@ -28,9 +31,11 @@ class Inverted(nn.Module):
         return x + self.project(self.filter(self.expand(x)))
 
 
-def small_network():
+def small_network(captured=True):
+    """Without `captured`, its blocks are ours, so that it is read without Dynamo."""
+    blocks = (Inverted() if captured else InvertedResidual(4, 4, 1, 2) for _ in range(2))
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)
-    return randomise(nn.Sequential(unit(3, 4, 3), Inverted(), Inverted(), *head))
+    return randomise(nn.Sequential(unit(3, 4, 3), *blocks, *head))
 
 
 def image(channels=4):
@@ -60,45 +65,80 @@ def plain_twin(model, dtype=torch.float64):
     return sk.unfuse(copy.deepcopy(model)).to("cpu", dtype)
 
 
-def as_list(result):
-    return list(result) if isinstance(result, tuple | list) else [result]
+def state_of(model):
+    grads = {f"gradient of {name}": p.grad for name, p in model.named_parameters()}
+    return grads | dict(model.named_buffers())
+
+
+def floors_of(twin):
+    """A gradient may cancel to zero, as that of a shift ahead of batch statistics does. Each is
+    measured against its layer's whole gradient, or against the typical one if that is less or the
+    whole layer's has cancelled."""
+    grads = {name: p.grad.norm() for name, p in twin.named_parameters() if p.grad is not None}
+    typical = float(sum(grads.values())) / max(len(grads), 1)
+    squares = collections.Counter()
+    for name, norm in grads.items():
+        squares[name.rpartition(".")[0]] += float(norm) ** 2
+    layers = {name: squares[name.rpartition(".")[0]] ** 0.5 for name in grads}
+    floors = {
+        f"gradient of {name}": layer if 1e-3 * typical < layer < typical else typical
+        for name, layer in layers.items()
+    }
+    return floors | {name: 0.01 for name, _ in twin.named_buffers()}
 
 
 def assert_same_state(model, twin, tolerance=TOLERANCE):
     """Compares gradients and buffers."""
-    grads = [p.grad for p in twin.parameters() if p.grad is not None]
-    # Some gradients cancel to zero, so each is measured against the typical one at the least.
-    floor = float(torch.stack([grad.norm() for grad in grads]).mean()) if grads else 0.0
-    for (name, ours), exact in zip(model.named_parameters(), twin.parameters(), strict=True):
-        assert (ours.grad is None) == (exact.grad is None), name
-        if exact.grad is not None:
-            assert_close(ours.grad, exact.grad, f"gradient of {name}", tolerance, floor)
-    for (name, ours), exact in zip(model.named_buffers(), twin.buffers(), strict=True):
-        assert_close(ours, exact, name, tolerance, floor=0.01)
+    assert_results_match(state_of(model), state_of(twin), tolerance, floors_of(twin))
 
 
-def assert_step_matches(model, *inputs, twin=None, run=None, tolerance=TOLERANCE, grad_layout=None):
-    """One forward and backward, through `run` if given. Returns the outputs."""
+def assert_step_matches(
+    model,
+    *inputs,
+    twin=None,
+    run=None,
+    twin_run=None,
+    tolerance=TOLERANCE,
+    grad_layout=None,
+    then_eval=False,
+    deep=False,
+):
+    """One forward and backward, through `run` if given. Returns the outputs.
+
+    A `deep` network's error may reach a few times that of plain PyTorch in float32.
+    """
     twin = plain_twin(model) if twin is None else twin
-    model.zero_grad(), twin.zero_grad()
-    ours = [x.detach().requires_grad_() for x in inputs]
-    exact = [x.detach().cpu().double().requires_grad_() for x in inputs]
+    plain = plain_twin(model, torch.float32) if deep else None
     seed = int(torch.randint(1 << 30, ()))
-    torch.manual_seed(seed)
-    outputs = as_list(model(*ours) if run is None else run(*ours))
-    torch.manual_seed(seed)
-    expected = as_list(twin(*exact))
-    for output, wanted in zip(outputs, expected, strict=True):
-        assert_close(output, wanted, "output", tolerance)
-    grads = [torch.randn(y.shape) for y in outputs]
-    if grad_layout:
-        grads = [grad.contiguous(memory_format=grad_layout) for grad in grads]
-    torch.autograd.backward(outputs, [grad.to(y) for grad, y in zip(grads, outputs, strict=True)])
-    torch.autograd.backward(expected, [grad.double() for grad in grads])
-    for x, wanted in zip(ours, exact, strict=True):
-        assert_close(x.grad, wanted.grad, "input gradient", tolerance)
-    assert_same_state(model, twin, tolerance)
+
+    def step(module, run, inputs):
+        module.zero_grad()
+        inputs = [x.detach().requires_grad_() for x in inputs]
+        outputs, _ = take_step(run, inputs, seed, grad_layout or torch.contiguous_format)
+        results = numbered("output", outputs) | state_of(module)
+        if then_eval:
+            with torch.no_grad():
+                results["output in eval"] = module.eval()(*inputs)
+        return outputs, results | numbered("input gradient", [x.grad for x in inputs])
+
+    outputs, found = step(model, model if run is None else run, inputs)
+    _, expected = step(twin, twin_run or twin, [x.cpu().double() for x in inputs])
+    eager = step(plain, plain, [x.cpu() for x in inputs])[1] if deep else None
+    assert_results_match(found, expected, tolerance, floors_of(twin), eager)
     return outputs
+
+
+def convs_left_in_a_checked_step(model, x, deep=False):
+    """Trains and evaluates against plain. Gives the weight shapes of the convs left to PyTorch."""
+    for norm in randomise(model).modules():
+        if isinstance(norm, nn.BatchNorm2d):
+            norm.momentum = 0.9
+    profile = torch.autograd.profiler.profile(record_shapes=True)
+    assert_step_matches(model.to(x.device).train(), x, then_eval=True, deep=deep)
+    with profile:
+        model.train()(x), model.eval()(x)
+    events = profile.function_events
+    return [tuple(e.input_shapes[1]) for e in events if e.name == "aten::convolution"]
 
 
 @contextlib.contextmanager
@@ -112,6 +152,7 @@ def recorded_ops():
 
 def plain_convs(function, *inputs):
     """How many convs a call leaves to PyTorch."""
+    function(*inputs)  # A capture runs convs too, on fake tensors.
     with recorded_ops() as names:
         function(*inputs)
     return names.count("aten::convolution")
@@ -120,3 +161,13 @@ def plain_convs(function, *inputs):
 def chains_of(model, x):
     """For each chain that runs fused, the names of its convs."""
     return [part.convs for part in sk.explain(model, x).parts if part.fused]
+
+
+def chains_run_by(model):
+    """The chains that have run fused in the model itself, which takes no new capture to tell."""
+    graphs = (graph for forward in forwards_in(model) for graph in forward.graphs)
+    return [segment for graph in graphs for segment in graph.match.segments if segment.fused]
+
+
+def captures_of(model):
+    return sum(forward.captures.count for forward in forwards_in(model) if forward.captures)

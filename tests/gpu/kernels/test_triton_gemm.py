@@ -5,7 +5,8 @@ import torch
 import triton
 import triton.language as tl
 from chains import BATCH, SILU, single
-from harness import assert_chain_matches, assert_close, random_operands
+from comparison import assert_close
+from harness import assert_chain_matches, random_operands
 from triton_plans import launches, on_triton
 
 from sdc_kernels.chain.ops import Chain, Conv, Link

@@ -2,7 +2,8 @@
 
 import pytest
 from chains import BATCH, SILU, depthwise, single
-from harness import assert_chain_matches, assert_close, random_operands
+from comparison import assert_close
+from harness import assert_chain_matches, random_operands
 from torch import nn
 from triton_plans import on_triton
 
@@ -11,6 +12,7 @@ from sdc_kernels.chain.ops import Conv, Sum
 from sdc_kernels.gpu.plan.interpreter_tiling import InterpreterTiling
 from sdc_kernels.gpu.plan.tiling import Tiling
 from sdc_kernels.runtime.autograd import run_chain
+from sdc_kernels.runtime.statistics import running_of
 
 
 @on_triton
@@ -34,6 +36,6 @@ def test_variance_survives_a_large_mean(backend, op):
     operands = random_operands(chain, [(8, 2, 16, 16)])
     operands[0] = 100 + 0.1 * operands[0]
     norm = nn.BatchNorm2d(2, momentum=1.0, device=backend.device)
-    run_chain(chain, [t.to(backend.device) for t in operands], [norm])
+    run_chain(chain, [t.to(backend.device) for t in operands], [running_of(norm)])
     _, statistics = reference.run(chain, [t.double() for t in operands])
     assert_close(norm.running_var, statistics[1], "variance", 1e-4)

@@ -6,10 +6,10 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+from comparison import TOLERANCE, assert_close, relative_error
 from families import FAMILIES, settled
-from harness import TOLERANCE, assert_close, relative_error
 from sklearn.datasets import load_sample_images
-from twins import assert_step_matches, chains_of, plain_convs, plain_twin
+from twins import assert_step_matches, chains_of, chains_run_by, plain_convs, plain_twin
 
 import sdc_kernels as sk
 
@@ -40,7 +40,7 @@ def test_the_body_is_one_chain_and_trains_as_before(name):
     model, exact = sk.fuse(copy.deepcopy(plain)), plain_twin(plain)
     with torch.no_grad():
         assert_close(model.eval()(x), exact.eval()(x.double()))
-        assert len(chains_of(model, x)) == 1
+        assert len(chains_run_by(model)) == 1
         assert plain_convs(model, x) == 0
 
     expected = training_step(exact.train(), x.double())

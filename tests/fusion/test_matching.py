@@ -1,18 +1,18 @@
-"""What `fuse` finds in hand-written models, and what it must leave as it was."""
+"""The chains that are found in hand-written forwards."""
 
 import copy
 import inspect
-import io
-import pickle
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_close
+from comparison import assert_close
 from torch import nn
 from twins import (
+    assert_same_state,
     assert_step_matches,
     chains_of,
+    chains_run_by,
     image,
     plain_convs,
     plain_twin,
@@ -66,6 +66,15 @@ ONE_CHAIN = {
     "asks for channels": lambda self, x: self.b(self.a(x)) if x.size(1) == 4 else None,
     "asks for a type": lambda self, x: self.a(x) if isinstance(x, torch.Tensor) else None,
     "sum of branches": lambda self, x: sum(branch(x) for branch in (self.a, self.b)),
+    "residual around a plain op": lambda self, x: self.b(self.a(y := x.tanh()) + y),
+    "cast to its own dtype": lambda self, x: self.b(self.a(x).to(x.dtype)),
+    "computed weight": lambda self, x: self.b(F.conv2d(x, self.a[0].weight.tanh(), groups=4)),
+    "padded all round": lambda self, x: self.b[1](
+        F.conv2d(F.pad(self.a(x), [2] * 4), self.b[0].weight, groups=4)
+    ),
+    "padded as TensorFlow does": lambda self, x: F.conv2d(
+        F.pad(self.a(x), (1, 1, 0, 1)), self.b[0].weight, stride=2, groups=4
+    ),
     "in-place sum": in_place_sum,
     "aliased in place": aliased_in_place,
     "split and joined": split_and_joined,
@@ -76,8 +85,8 @@ ONE_CHAIN = {
 def test_forwards_that_make_one_chain(name):
     model = with_forward(ONE_CHAIN[name])
     assert_step_matches(model, image())
-    assert len(chains_of(model, image())) == 1
-    assert plain_convs(model, image()) == 0
+    assert len(chains_run_by(model)) == 1
+    assert plain_convs(model, image().requires_grad_()) == 0
 
 
 def changed_through_a_view(self, x):
@@ -117,6 +126,9 @@ SPLIT = {
     "scaled": lambda self, x: self.b(x + 0.5 * self.a(x)),
     "broadcast sum": lambda self, x: self.b((y := self.a(x)) + y.mean((2, 3), keepdim=True)),
     "repeated index": lambda self, x: self.b(self.a(x)[:, [0, 0, 1, -1]]),
+    "padded unevenly": lambda self, x: F.conv2d(
+        F.pad(self.a(x), (0, 2, 1, 0)), self.b[0].weight, groups=4
+    ),
     "cropped": lambda self, x: self.b(self.a(x)[:, :, :5]),
     "transposed map": lambda self, x: self.b(self.a(x).transpose(2, 3)),
     "map reshaped": lambda self, x: self.b(self.a(x).reshape(-1, 4, x.size(3), x.size(2))),
@@ -140,7 +152,7 @@ def test_forwards_that_are_fused_in_parts(name):
     model = with_forward(SPLIT[name])
     for x in image(), -image()[:, :, :5]:
         assert_step_matches(model, x)
-    assert plain_convs(model, image()) == 0
+    assert plain_convs(model, image().requires_grad_()) == 0
 
 
 ON_STORED_TENSORS = {
@@ -160,13 +172,18 @@ def test_calls_on_parameters_and_buffers(name):
     model = with_forward(ON_STORED_TENSORS[name])
     model.shares, model.maps = nn.Parameter(torch.rand(2)), nn.Parameter(image())
     assert_step_matches(model, image())
-    assert chains_of(model, image())
+    assert chains_run_by(model)
 
 
 def returns_features(self, x):
     y = self.a(x)
     z = self.b(y) + y
     return z, y
+
+
+def returns_an_alias(self, x):
+    y = self.a(x)
+    return self.b(y) + y, y.contiguous().to(x.dtype)
 
 
 def shows_features_to_a_hook(self, x):
@@ -195,7 +212,13 @@ class Pair(nn.Module):
 
 @pytest.mark.parametrize(
     "forward",
-    [returns_features, shows_features_to_a_hook, retains_a_gradient, differentiates_itself],
+    [
+        returns_features,
+        returns_an_alias,
+        shows_features_to_a_hook,
+        retains_a_gradient,
+        differentiates_itself,
+    ],
 )
 def test_features_that_other_code_sees_get_their_whole_gradient(forward):
     def slope(model, x):
@@ -235,6 +258,7 @@ def test_outputs_have_the_plain_models_strides(forward):
     assert [y.stride() for y in model(*inputs)] == [y.stride() for y in expected]
 
 
+@pytest.mark.filterwarnings("ignore:nothing in this")
 def test_an_in_place_sum_keeps_its_dtype_under_autocast():
     model = with_forward(lambda self, x: self.a(x).add_(x))
     with torch.autocast("cpu"):
@@ -267,58 +291,6 @@ def test_keyword_and_constant_arguments():
     assert list(inspect.signature(model.forward).parameters) == ["x", "deep", "skip"]
 
 
-def test_the_model_keeps_its_identity():
-    model, x = small_network(), image(3)
-    before = [(type(m), dict(vars(m))) for m in model.modules()]
-    text, keys, parameters = repr(model), list(model.state_dict()), list(model.parameters())
-    assert sk.fuse(sk.fuse(model)) is model
-    assert len(chains_of(model, x)) == 1
-    model(x)
-    assert (repr(model), list(model.state_dict())) == (text, keys)
-    assert list(map(id, model.parameters())) == list(map(id, parameters))
-    assert sk.unfuse(model) is model
-    assert [(type(m), vars(m)) for m in model.modules()] == before
-    assert b"sdc_kernels" not in pickle.dumps(model)
-
-
-def saved_and_loaded(model):
-    file = io.BytesIO()
-    torch.save(model, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
-def test_copies_are_fused_and_independent(duplicate):
-    model, x = sk.fuse(small_network()).eval(), image(3)
-    y, other = model(x), duplicate(model)
-    assert torch.equal(other(x), y) and plain_convs(other, x) == 0
-    other[1].filter[0].weight.data.zero_()
-    assert torch.equal(model(x), y) and not torch.equal(other(x), y)
-
-
-@pytest.mark.parametrize("duplicate", [copy.copy, lambda m: m._replicate_for_data_parallel()])
-def test_shallow_copies_and_replicas_use_their_own_attributes(duplicate):
-    model, x = with_forward(lambda self, x: self.a(x) * self.gain).eval(), image()
-    model.gain = 1
-    y, other = model(x), duplicate(model)
-    other.gain = 2
-    assert_close(other(x), 2 * y)
-
-
-def test_an_unfused_block_stays_plain_in_a_fused_model():
-    model, x = sk.fuse(small_network()), image(3)
-    model(x)
-    sk.unfuse(model[2])
-    assert plain_convs(model, x) == 3
-    assert plain_convs(sk.fuse(model), x) == 0
-
-
-def test_dense_networks_are_left_alone():
-    model = sk.fuse(nn.Sequential(unit(4, 4, 3), unit(4, 4)))
-    assert all("forward" not in vars(module) for module in model.modules())
-    assert "no depthwise or grouped" in sk.explain(model, image())
-
-
 def test_a_lone_conv():
     conv = sk.fuse(nn.Conv2d(4, 8, 3, groups=4))
     assert_step_matches(conv, image())
@@ -329,6 +301,7 @@ class Tagged(torch.Tensor):
     pass
 
 
+@pytest.mark.filterwarnings("ignore:nothing in this")
 def test_inputs_that_suit_no_chain_behave_as_before():
     model = sk.fuse(nn.Sequential(nn.Conv2d(4, 4, 3, groups=4), nn.ReLU()))
     twin, x = plain_twin(model, torch.float32), image()
@@ -356,32 +329,9 @@ def test_a_forced_back_end_raises_where_it_cannot_serve():
 def test_a_chain_that_would_lose_runs_as_written(monkeypatch):
     monkeypatch.setattr("sdc_kernels.cpu.executor.would_lose", lambda call: "it is slow here")
     model, x = sk.fuse(small_network()), image(3)
-    assert torch.equal(plain_twin(model, torch.float32)(x), model(x))
+    with pytest.warns(UserWarning, match="nothing in this Sequential runs fused"):
+        assert torch.equal(plain_twin(model, torch.float32)(x), model(x))
     assert "it is slow here" in sk.explain(model, x)
-
-
-def test_explain_names_each_part_and_changes_nothing():
-    model, x = small_network().insert(2, nn.Dropout()), image(3)
-    assert "call sdc_kernels.fuse" in sk.explain(model, x)
-    state, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    heading, *lines = sk.explain(sk.fuse(model), x).splitlines()
-    assert heading == "Sequential: 7 of 7 convs run fused, in 2 chains"
-    assert lines[0].startswith("fused  0.0 to 1 (4 convs): cpu (")
-    assert "plain  dropout in 2: chains have no such operation" in lines
-    assert torch.equal(torch.get_rng_state(), generator)
-    assert all(map(torch.equal, model.state_dict().values(), state.values()))
-
-
-def test_explain_looks_through_torch_compile():
-    model, x = sk.fuse(small_network()), image(3)
-    assert sk.explain(torch.compile(model, backend="eager"), x) == sk.explain(model, x)
-
-
-@pytest.mark.parametrize("function", [sk.fuse, sk.unfuse, sk.freeze, sk.explain])
-def test_only_modules_are_taken(function):
-    example = [] if function in (sk.fuse, sk.unfuse) else [image()]
-    with pytest.raises(TypeError, match="model must be"):
-        function(torch.relu, *example)
 
 
 def test_the_successive_layer_is_one_chain():
@@ -392,3 +342,48 @@ def test_the_successive_layer_is_one_chain():
 def test_our_own_blocks_fuse_even_with_one_group(block):
     model = sk.fuse(nn.Sequential(randomise(block(1, 1))))
     assert plain_convs(model, image(1)) == plain_convs(model[0], image(1)) == 0
+
+
+def reuses_a_buffer(model, x):
+    buffer = x.numpy().copy()
+    y = model(torch.from_numpy(buffer))
+    buffer[:] = 0
+    return y
+
+
+def adds_to_its_input(model, x):
+    x = 2 * x.requires_grad_()
+    x += model(x)
+    return x
+
+
+@pytest.mark.parametrize("call", [reuses_a_buffer, adds_to_its_input])
+@pytest.mark.parametrize("captured", [True, False])
+def test_an_input_that_pytorch_does_not_keep_may_change(call, captured):
+    layers = nn.Sequential(nn.ReLU(), unit(4, 4, 3, groups=4))
+    model = with_forward(lambda self, x: self.a(x.relu())) if captured else sk.fuse(layers)
+    twin, x = plain_twin(model), image()
+    for network, batch in (model, x.clone()), (twin, x.double()):
+        call(network, batch).sin().sum().backward()
+    assert_same_state(model, twin)
+    assert chains_run_by(model)
+
+
+def test_a_frozen_stem_does_not_need_its_input_again():
+    model = sk.fuse(randomise(nn.Sequential(unit(4, 4, 3, groups=4), unit(4, 4))))
+    model[0][0].requires_grad_(False)
+    twin, x = plain_twin(model), image()
+    for network, batch in (model, x), (twin, x.double()):
+        reuses_a_buffer(network, batch).sin().sum().backward()
+    assert_same_state(model, twin)
+
+
+@pytest.mark.parametrize("captured", [True, False])
+def test_a_norm_reads_the_statistics_that_an_earlier_one_has_just_updated(captured):
+    model = with_forward(lambda self, x: self.b(self.a(x)))
+    first, second = model.a[1], model.b[1].eval()
+    model = model if captured else sk.fuse(nn.Sequential(model.a, model.b))
+    model(image())
+    second.running_mean, second.running_var = first.running_mean, first.running_var
+    twin, x = plain_twin(model, torch.float32), 3 * image() + 1
+    assert_close(model(x), twin(x))

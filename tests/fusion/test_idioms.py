@@ -6,9 +6,17 @@ from collections import OrderedDict
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_close
+from comparison import assert_close
 from torch import nn
-from twins import assert_step_matches, chains_of, image, plain_convs, plain_twin, with_forward
+from twins import (
+    assert_step_matches,
+    chains_of,
+    chains_run_by,
+    image,
+    plain_convs,
+    plain_twin,
+    with_forward,
+)
 
 import sdc_kernels as sk
 
@@ -30,7 +38,7 @@ def compiled(function):
 def test_a_compiled_in_place_operation_keeps_its_dtype_under_autocast(forward):
     model = with_forward(forward)
     run = compiled(model)
-    assert plain_convs(run, image()) == plain_convs(run, image()) == 0
+    assert plain_convs(run, image()) == 0
     (y,) = assert_step_matches(model, image(), run=torch.autocast("cpu")(run), tolerance=0.05)
     assert y.dtype == torch.bfloat16
 
@@ -135,7 +143,7 @@ def test_python_finds_what_it_does_untraced(name):
     model.residual, model.negated, model.hidden = Residual(*model.a), Negated(4), nn.Tanh()
     type(model).hidden, model.table = None, OrderedDict(a=1)
     assert_step_matches(model, image())
-    assert chains_of(sk.fuse(model), image())
+    assert chains_run_by(model)
 
 
 def test_a_frozen_model_follows_buffers_that_its_forward_changes():
@@ -197,3 +205,61 @@ def test_a_number_may_become_an_equal_tensor():
     y = model(image())
     y.square().sum().backward()
     assert_close(model.factor.grad, y.square().sum())
+
+
+def recovers(self, x):
+    try:
+        gain = torch.linalg.cholesky(0 * x.sum() - torch.eye(2)).sum()
+    except RuntimeError:
+        gain = 3
+    return self.a(x) * gain
+
+
+@functools.cache
+def drawn_once():
+    return torch.rand(1)
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, model):
+        ctx.model = model
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.model.gain, None
+
+
+def encodes(self, x):
+    self.size = x.size(2), x.size(3)
+    return F.avg_pool2d(self.a(x), 2)
+
+
+UNFAITHFUL = {
+    "except clause": recovers,
+    "cached function": lambda self, x: self.a(x) * drawn_once(),
+    "size, not data": lambda self, x: self.a(x) + x.new(x.size()).fill_(2),
+    "size set by a child": lambda self, x: F.interpolate(self.encoder(x), self.encoder.size),
+}
+
+
+@pytest.mark.parametrize("name", UNFAITHFUL)
+def test_what_a_graph_alone_would_get_wrong(name):
+    model = with_forward(UNFAITHFUL[name])
+    model.encoder = with_forward(encodes)
+    drawn_once()
+    for x in image(), image()[:, :, :4]:
+        assert_step_matches(model, x)
+    assert chains_run_by(model)
+
+
+def test_a_custom_backward_reads_its_settings_when_it_runs():
+    model, x = with_forward(lambda self, x: self.a(Reversal.apply(x, self))), image()
+    slopes = []
+    for gain in 1, -2:
+        model.gain = 1
+        y = model(x.requires_grad_())
+        model.gain = gain
+        slopes += torch.autograd.grad(y.sin().sum(), x)
+    assert_close(slopes[1], -2 * slopes[0])

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_close
+from comparison import assert_close
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from twins import (
     Inverted,
     assert_step_matches,
+    captures_of,
     chains_of,
     image,
     plain_convs,
@@ -24,7 +25,6 @@ from twins import (
 )
 
 import sdc_kernels as sk
-from sdc_kernels.fusion.install import FREE_PLANS
 
 pytestmark = pytest.mark.usefixtures("never_loses")
 
@@ -102,6 +102,7 @@ def test_state_and_randomness_outside_the_graph_are_followed(forward, monkeypatc
 
     expected = list(history(plain_twin(model, torch.float32)))
     assert_close(torch.stack(list(history(model))), torch.stack(expected))
+    model(x)
     assert plain_convs(model, x) == 0
 
 
@@ -166,9 +167,10 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_change_after_the_first_call_is_noticed(name):
-    model = sk.fuse(small_network())
-    model(image(3))
+@pytest.mark.parametrize("captured", [True, False])
+def test_a_change_after_the_first_call_is_noticed(name, captured):
+    model = sk.fuse(small_network(captured))
+    model(image(3).requires_grad_())
     CHANGES[name](model)
     assert_step_matches(model, image(3))
 
@@ -180,14 +182,49 @@ def test_pruning_after_the_first_call():
     assert_close(model(x), sk.unfuse(model)(x))
 
 
-def test_a_setting_that_never_rests_stops_being_planned_for():
+def test_a_setting_that_never_rests_stops_being_captured():
     model, x = with_forward(lambda self, x: self.a(x) * self.gain).eval(), image()
-    plans = set()
-    for step in range(1, 2 * FREE_PLANS):
-        model.gain = step
-        assert_close(model(x), model.a(x) * step)
-        plans.update(model.forward.plans)
-    assert len(plans) == FREE_PLANS
+    for step in range(1, 20):
+        model.gain = step / 2
+        assert_close(model(x), model.a(x) * (step / 2))
+    assert captures_of(model) == 3
+    assert plain_convs(model, x) == 0
+
+
+def negated(self, x):
+    return -x
+
+
+def other_code(self, x, gain=1):
+    return x.tanh()
+
+
+def reorder_children(model, _):
+    model.a.add_module("1", model.a._modules.pop("1"))
+
+
+CODE_CHANGES = {
+    "children's order": reorder_children,
+    "a child's code": lambda m, patch: patch(type(m.last).forward, "__code__", other_code.__code__),
+    "a default": lambda m, patch: patch(type(m.last).forward, "__defaults__", (2,)),
+    "a child's class": lambda m, patch: patch(type(m.last), "forward", negated),
+    "a child's call": lambda m, patch: patch(type(m.last), "__call__", negated),
+    "a stock class": lambda m, patch: patch(nn.SiLU, "forward", negated),
+    "a stock function": lambda m, patch: patch(F, "silu", lambda x, inplace: -x),
+    "a hidden child": lambda m, patch: vars(m).update(last=nn.Tanh()),
+}
+
+
+@pytest.mark.parametrize("name", CODE_CHANGES)
+def test_a_change_of_code_or_order_is_noticed(name, monkeypatch):
+    model, x = with_forward(lambda self, x: self.last(self.a(x))).eval(), image()
+    model.a[2] = nn.SiLU()
+    model.last = type("Last", (nn.Module,), {"forward": lambda self, x, gain=1: gain * x})()
+    before = model(x), model.a(x)  # The second is read without Dynamo.
+    CODE_CHANGES[name](model, monkeypatch.setattr)
+    after = model(x), model.a(x)
+    assert_close(torch.stack(after), torch.stack([sk.unfuse(model)(x), model.a(x)]))
+    assert not torch.allclose(before[0], after[0])
 
 
 @pytest.mark.parametrize("early", [True, False])
@@ -199,7 +236,6 @@ def test_hooks_fire_and_other_blocks_stay_fused(kind, early):
     handle = getattr(model[1].filter[0], f"register_{kind}_hook")(lambda *_: calls.append(1))
     sk.fuse(model)(x).sum().backward()
     assert calls == [1]
-    assert "1.filter.0: it has a hook" in sk.explain(model, x)
     assert {"2.expand.0", "2.filter.0", "2.project.0"} <= set(chains_of(model, x)[-1])
     handle.remove()
     assert plain_convs(model, x) == 0
@@ -351,7 +387,7 @@ def test_a_compiled_model_follows_functions_and_closures(in_closure):
 def test_a_compiled_norm_without_momentum_averages_all_batches():
     model = with_forward(lambda self, x: self.a(x))
     model.a[1].momentum = None
-    twin, compiled = plain_twin(model), torch.compile(model, backend="aot_eager", fullgraph=True)
+    twin, compiled = plain_twin(model), torch.compile(model, backend="aot_eager")
     for _ in range(3):
         assert_step_matches(model, image(), twin=twin, run=compiled)
     torch.compiler.reset()

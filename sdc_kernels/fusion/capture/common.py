@@ -1,0 +1,48 @@
+"""What the two ways to a graph share."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx, nn
+
+MISSED: Any = object()
+"""Returned in place of a result where there is no graph for a call."""
+_LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
+
+
+class Captured(NamedTuple):
+    graph: fx.Graph
+    attributes: nn.Module
+    """Holds what the graph's ``get_attr`` nodes name."""
+    inputs: Sequence[Any]
+    """The values of its placeholders on this call."""
+    is_pure: bool
+    """The forward does nothing but run the graph and arrange its outputs."""
+
+
+Finish = Callable[[Captured], Callable[..., Any]]
+"""Makes the function that runs a graph."""
+Frame = tuple[str, int]
+
+
+class Obstacle(Exception):
+    """Why a forward runs as written."""
+
+    def __init__(self, reason: str, frames: Iterable[Frame] = ()) -> None:
+        super().__init__(reason)
+        self.reason, self.location = reason, location_in(frames)
+
+
+def frames_of(node: fx.Node) -> list[Frame]:
+    """The files and lines that led to a node, outermost first."""
+    found = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
+    return [(file, int(line)) for file, line in found if not file.startswith(_LIBRARIES)]
+
+
+def location_in(frames: Iterable[Frame]) -> str:
+    """The innermost file and line that is neither PyTorch's nor ours."""
+    theirs = [f"{file}:{line}" for file, line in frames if not file.startswith(_LIBRARIES)]
+    return theirs[-1] if theirs else ""
