@@ -43,7 +43,7 @@ def test_what_pytorch_runs_as_fast_is_left_to_it(chain, layout, training, declin
     call = describe_call(chain, operands)
     assert (choose(call).executor is None) == declined
     with sk.use_backend("cpu"):
-        assert choose(call).executor is executor
+        assert choose(call).executor.executor is executor
 
 
 @pytest.mark.parametrize(
