@@ -7,7 +7,7 @@ from .fusion import explain, freeze, fuse, unfuse
 from .layers import DepthwiseConv2d, ReorderGroupConv1x1, SuccessiveDepthwiseConv2d
 from .runtime.backends import use_backend
 
-__version__ = "0.1.1"
+__version__ = "0.2.0"
 __all__ = [
     "DPDBlock",
     "DepthwiseConv2d",

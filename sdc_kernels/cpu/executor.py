@@ -24,7 +24,7 @@ def _native_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float16 else dtype
 
 
-class Plan:
+class PlannedCall:
     """A call's schedule for one instruction set and thread count, and the C++ plan made from it."""
 
     def __init__(self, call: Call, name: str, threads: int) -> None:
@@ -43,17 +43,17 @@ class Plan:
         self.frozen_tensors = None
 
 
-def _try_plan(call: Call, name: str, threads: int) -> Plan | str:
+def _try_plan(call: Call, name: str, threads: int) -> PlannedCall | str:
     if call.device.type != "cpu":
         return f"the tensors are on {call.device}"
     if unknown := {*call.dtypes, *call.tensor_dtypes} - DTYPES:
         return f"the kernels do not take {unknown.pop()}"
     try:
         try:
-            return Plan(call, name, threads)
+            return PlannedCall(call, name, threads)
         except MemoryError:
             pool.release_workspace()
-            return Plan(call, name, threads)
+            return PlannedCall(call, name, threads)
     except (NotImplementedError, OverflowError) as refusal:
         return str(refusal)
 
@@ -63,7 +63,7 @@ def setting() -> tuple[str, int]:
 
 
 def plan_for(call: Call, key: tuple[str, int] | None = None) -> Any:
-    """The Plan for an instruction set and a thread count, or the reason why there is none."""
+    """The plan for an instruction set and a thread count, or the reason why there is none."""
     key = key or setting()
     return call.plans.get(key) or call.plans.setdefault(key, _try_plan(call, *key))
 
@@ -86,7 +86,7 @@ def would_lose(call: Call) -> str | None:
 # that a saved-tensor hook hands back, may have any address, strides and dtype.
 
 
-def _image_capsule(plan: Plan, call: Call, x: Tensor | None, dtype: torch.dtype) -> Any:
+def _image_capsule(plan: PlannedCall, call: Call, x: Tensor | None, dtype: torch.dtype) -> Any:
     if x is None:
         return None
     dtype = _native_dtype(dtype)
@@ -99,7 +99,7 @@ def _image_capsule(plan: Plan, call: Call, x: Tensor | None, dtype: torch.dtype)
     return to_dlpack(x)
 
 
-def _tensor_capsules(plan: Plan, call: Call, tensors: Sequence[Tensor]) -> Any:
+def _tensor_capsules(plan: PlannedCall, call: Call, tensors: Sequence[Tensor]) -> Any:
     if plan.frozen_tensors is not None:
         return plan.frozen_tensors
     float32 = torch.float32
@@ -119,7 +119,7 @@ def _dense(tensor: Tensor, dtype: torch.dtype, alignment: int) -> Tensor:
 
 
 def _arguments(
-    plan: Plan,
+    plan: PlannedCall,
     call: Call,
     operands: Sequence[Tensor],
     outputs: Iterable[Any],
@@ -145,7 +145,7 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def forward(
     call: Call, operands: Sequence[Tensor], setting: tuple[str, int] | None = None
 ) -> tuple[list[Tensor], Tensor, Tensor]:
-    plan: Plan = plan_for(call, setting)
+    plan: PlannedCall = plan_for(call, setting)
     outputs = [
         pool.empty(shape, _native_dtype(dtype), call.channels_last)
         for shape, dtype in zip(plan.output_shapes, plan.output_dtypes, strict=True)
@@ -161,7 +161,9 @@ def forward(
     return list(map(_as, outputs, plan.output_dtypes)), statistics, saved
 
 
-def _empty_gradients(plan: Plan, call: Call, operands: Sequence[Tensor]) -> list[Tensor | None]:
+def _empty_gradients(
+    plan: PlannedCall, call: Call, operands: Sequence[Tensor]
+) -> list[Tensor | None]:
     grads: list[Tensor | None] = []
     for index, (x, needed) in enumerate(zip(operands, call.needs_grad, strict=True)):
         if not needed:
@@ -184,7 +186,7 @@ def backward(
     statistics = _dense(statistics, torch.float32, 4)
     saved = _dense(saved, torch.uint8, 1)
     name, threads = _TAG.unpack(saved.numpy().data[-_TAG.size :])
-    plan: Plan = plan_for(call, (isa.NAMES[name], threads))
+    plan: PlannedCall = plan_for(call, (isa.NAMES[name], threads))
     # Only now is it known which module will read them.
     saved = _dense(saved, torch.uint8, plan.module.ALIGNMENT)
     grads = _empty_gradients(plan, call, operands)

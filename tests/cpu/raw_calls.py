@@ -19,7 +19,7 @@ def planned(block, size, stride=2, norm=chains.BATCH, layout=torch.contiguous_fo
         operands, ["input", *(slot.role for slot in chain.slots)], strict=True
     ):
         operand.requires_grad_(role not in ("mean", "variance"))
-    return executor.Plan(describe_call(chain, operands), isa.current(), 2)
+    return executor.PlannedCall(describe_call(chain, operands), isa.current(), 2)
 
 
 def arguments_for(graph, plan):

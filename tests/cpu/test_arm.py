@@ -71,7 +71,7 @@ def test_the_generic_kernels_on_aarch64(tmp_path):
             chain = block(6, 2, activation=activation)
             operands = random_operands(chain, [(batch, 6, 8, 10)], torch.channels_last)
             arrays = [t.numpy() for t in operands]
-            plan = executor.Plan(
+            plan = executor.PlannedCall(
                 describe_call(chain, [t.requires_grad_() for t in operands]), "generic", 2
             )
             exact = [t.detach().double().requires_grad_() for t in operands]

@@ -67,7 +67,7 @@ def test_the_networks_split_evenly(name, batch, count, monkeypatch):
     monkeypatch.setattr(executor, "cannot_serve", note)
     with pytest.raises(StopIteration):
         sdc_models.create_model(name)(torch.empty(batch, *sdc_models.get_config(name).input_shape))
-    plan = executor.Plan(calls[0], isa.current(), count)
+    plan = executor.PlannedCall(calls[0], isa.current(), count)
     graph = plan.graph
     assert graph.teams * graph.team_size == count
     total = longest = 0

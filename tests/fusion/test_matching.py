@@ -186,6 +186,11 @@ def returns_an_alias(self, x):
     return self.b(y) + y, y.contiguous().to(x.dtype)
 
 
+def returns_a_view_that_it_goes_on_from(self, x):
+    y = self.a(x).tanh().view(x.shape)
+    return self.b(y) + y, y
+
+
 def shows_features_to_a_hook(self, x):
     y = self.a(x)
     return self.probe(self.b(y) + y, y)
@@ -215,6 +220,7 @@ class Pair(nn.Module):
     [
         returns_features,
         returns_an_alias,
+        returns_a_view_that_it_goes_on_from,
         shows_features_to_a_hook,
         retains_a_gradient,
         differentiates_itself,

@@ -33,9 +33,8 @@ class _Stretch:
         # Nothing else may be able to see a change in place, since a chain makes a new tensor.
         if target and (target not in self.steps or target.view or target in self.viewed):
             return False
-        held = [s.base if s in self.steps else s for s in step.sources]
         # Autograd would not see the share of a tensor's gradient that arises inside its own chain.
-        if any(s in self.exposed and s in self.steps and s is not target for s in held):
+        if any(s in self.steps and s.origin in self.exposed for s in step.sources if s != target):
             return False
         # A chain reads its tensors before it starts, and updates statistics once it has run.
         stored, updated = set(step.tensors.values()), _updated_by(step)
@@ -45,6 +44,7 @@ class _Stretch:
             return False
         if len({tensor.held for tensor in stored | {*itertools.islice(self.stored, 1)}}) > 1:
             return False  # A chain's tensors are folded all or none.
+        held = (s.base if s in self.steps else s for s in step.sources)
         return not any(source.flat for source in held if source not in self.steps)
 
     def add(self, step: Step) -> None:
