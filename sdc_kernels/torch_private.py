@@ -214,10 +214,15 @@ class Translation:
         return stack
 
     @property
-    def draws_in_python(self) -> bool:
-        """Whether the frame uses Python's ``random``."""
+    def misreading(self) -> str:
+        """What the frame uses that Dynamo gets wrong, if anything."""
         met = self._output.side_effects.keepalive
-        return bool(self._output.random_calls) or any(type(o) is random.Random for o in met)
+        if self._output.random_calls or any(type(o) is random.Random for o in met):
+            return "Python's random; draw with torch instead"  # Each call would draw the same.
+        names = (set(code.co_names) for code in self._output.tracing_context.traced_code)
+        if torch.__version__ < "2.14" and any({"isinstance", "Variable"} <= n for n in names):
+            return "isinstance with Variable; test for Tensor instead"
+        return ""
 
     @property
     def is_pure(self) -> bool:

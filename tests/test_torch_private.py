@@ -34,7 +34,7 @@ MENTIONS = {
     ],
     "torch._dynamo.output_graph": [
         *("compiler_fn", "register_finalizer_fns", "add_graph_finalizer", "random_calls"),
-        *("side_effects", "nn_module_stack", "example_value"),
+        *("side_effects", "nn_module_stack", "traced_code", "example_value"),
     ],
     "torch._dynamo.side_effects": ["keepalive", "tensor_hooks", "_get_modified_vars"],
     "torch.fx.experimental._config": ["backed_size_oblivious"],

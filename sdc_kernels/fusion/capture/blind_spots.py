@@ -44,8 +44,8 @@ def check_graph(graph: fx.Graph, inputs: Sequence[Any]) -> None:
     """Call while Dynamo is capturing. Raises an Obstacle."""
     if any(isinstance(x, Tensor) and type(x) not in ORDINARY for x in inputs):
         raise Obstacle("it uses a subclass of Tensor; pass ordinary tensors")
-    if torch_private.Translation().draws_in_python:  # Each call would get the same numbers.
-        raise Obstacle("its forward uses Python's random; draw with torch instead")
+    if misreading := torch_private.Translation().misreading:
+        raise Obstacle(f"its forward uses {misreading}")
     special = functools.cache(lambda file: _special_lines("".join(linecache.getlines(file))))
     for node in (node for node in graph.nodes if node.op != "placeholder"):
         frames = frames_of(node)

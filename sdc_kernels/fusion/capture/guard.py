@@ -32,7 +32,8 @@ class CodeGuard:
         self._modules = modules = list(root.modules())
         methods = [(cls, name) for cls in set(map(type, modules)) for name in methods_of(cls)]
         functions = {f for f in itertools.starmap(getattr, methods) if type(f) is FunctionType}
-        self._members = _columns([*methods, *((f, "__code__") for f in functions)], 2)
+        parts = itertools.product(functions, ("__code__", "__defaults__"))
+        self._members = _columns([*methods, *parts], 2)
         self._children = _columns([(vars(m), name) for m in modules for name in _children_of(m)], 2)
         self._expected = self._observe()
 
