@@ -9,14 +9,12 @@ import torch
 import triton
 from torch import Tensor
 
-from ..chain.analysis import link_macs, slot_size, trains_fixed_statistics
+from ..chain.analysis import slot_size, trains_fixed_statistics
 from ..chain.call import Call, is_channels_last
-from ..chain.ops import Conv
-from ..chain.shapes import Shape
 from .plan.backward import BackwardPlan, plan_backward
 from .plan.forward import plan_forward
 from .plan.interpreter_tiling import InterpreterTiling
-from .plan.planner import Setting, Tf32, is_depthwise, memory_format
+from .plan.planner import Setting, Tf32, memory_format
 from .plan.tiling import Tiling
 
 # An older Triton cannot even import the kernels, and every call is declined before it needs them.
@@ -28,9 +26,6 @@ if not _TRITON_IS_TOO_OLD:
 _DTYPES = {torch.float32, torch.float16, torch.bfloat16}
 _MOST_ELEMENTS = 2**30
 """In one image, one channel's batch or one weight. It keeps padded 32-bit offsets in range."""
-_STEM_CHANNELS = 4
-_MACS_PER_ELEMENT = 256
-"""About where an H100's tensor cores take as long over 16-bit elements as its memory does."""
 
 
 class Programs:
@@ -53,8 +48,9 @@ class Programs:
         return self.backwards[channels_last]
 
 
-def setting() -> None:
-    """The call alone decides whether these kernels serve it."""
+def setting() -> Tf32:
+    """TF32 picks other kernels, which need a trial of their own."""
+    return _tf32_switches()
 
 
 def describe() -> str:
@@ -93,27 +89,8 @@ def cannot_serve(call: Call) -> str | None:
     return call.plans["triton problem"]
 
 
-def _is_bound_by_arithmetic(op: Conv, source: Shape) -> bool:
-    """Such convs gain little from fusion, and cuDNN is tuned for them."""
-    if op.kernel > 1:
-        return source.channels > _STEM_CHANNELS and not is_depthwise(op, source)
-    macs = source.channels * op.channels // op.groups
-    return macs >= _MACS_PER_ELEMENT * (source.channels + op.channels)
-
-
-def _expected_loss(call: Call) -> str | None:
-    work = dense = 0
-    for link, macs in zip(call.chain.links, link_macs(call), strict=True):
-        if isinstance(link.op, Conv):
-            work += macs
-            dense += macs if _is_bound_by_arithmetic(link.op, call.shapes[link.sources[0]]) else 0
-    return "over a quarter of its arithmetic is in large dense convs" if 4 * dense > work else None
-
-
-def would_lose(call: Call) -> str | None:
-    if "triton loss" not in call.plans:
-        call.plans["triton loss"] = _expected_loss(call)
-    return call.plans["triton loss"]
+def would_lose(call: Call) -> None:
+    """Nothing is guessed: a trial times these kernels on the GPU at hand."""
 
 
 def _dense(x: Tensor, channels_last: bool) -> Tensor:
@@ -143,7 +120,7 @@ def prepare(call: Call, operands: Sequence[Tensor]) -> tuple[Programs, list[Tens
 
 
 def forward(
-    call: Call, operands: Sequence[Tensor], setting: None = None
+    call: Call, operands: Sequence[Tensor], setting: Tf32 | None = None
 ) -> tuple[list[Tensor], Tensor, Tensor]:
     programs, given = prepare(call, operands)
     statistics, saved, *outputs = programs.forward.run(given)

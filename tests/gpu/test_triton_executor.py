@@ -17,7 +17,7 @@ from triton_plans import launches, on_triton
 import sdc_kernels as sk
 from sdc_kernels.chain import reference
 from sdc_kernels.chain.call import describe_call
-from sdc_kernels.chain.ops import Conv, Sum
+from sdc_kernels.chain.ops import Sum
 from sdc_kernels.gpu import executor
 from sdc_kernels.runtime.autograd import run_chain
 from sdc_kernels.runtime.backends import choose
@@ -83,20 +83,6 @@ def test_refusals_name_their_cause(size, dtype, reason):
     x = torch.empty(size, dtype=dtype, device="meta")
     with sk.use_backend("triton"), pytest.raises(RuntimeError, match=reason):
         choose(describe_call(single(Sum()), [x]))
-
-
-@pytest.mark.parametrize(
-    ("chain", "channels", "loses"),
-    [
-        (chains.sdc(6), 6, False),
-        (single(Conv(32, 3)), 3, False),
-        (single(Conv(6, 3)), 6, True),
-        (single(Conv(512)), 512, True),
-    ],
-)
-def test_large_dense_convs_are_left_to_pytorch(chain, channels, loses):
-    call = describe_call(chain, random_operands(chain, [(2, channels, 8, 8)]))
-    assert bool(executor.would_lose(call)) == loses
 
 
 @pytest.mark.parametrize("version", ["2.3.1", "3.5.1+git1a2b3c4"])
