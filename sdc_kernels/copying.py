@@ -33,7 +33,7 @@ class _DetachingCopies(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _parts_of(model: nn.Module) -> dict[int, Any]:
+def parts_of(model: nn.Module) -> dict[int, Any]:
     """All that the model holds, in closures too, by id."""
     parts: dict[int, Any] = {}
     waiting = [model]
@@ -53,7 +53,7 @@ class _Memo(dict[int, Any]):
     """``deepcopy`` shares functions and weak references, which would lead back to the original."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.parts = _parts_of(model)
+        self.parts = parts_of(model)
         self.namespaces: list[dict[str, Any]] = []
 
     def get(self, key: int, default: Any = None) -> Any:

@@ -6,7 +6,6 @@ Dynamo takes seconds to import, so only the functions that need it import it.
 from __future__ import annotations
 
 import contextlib
-import operator
 import random
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +16,7 @@ from torch import Tensor, fx, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.distributions import Distribution
 from torch.utils import _device, _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,12 +25,16 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 has_storage = torch._C._has_storage
 is_zero_tensor = Tensor._is_zerotensor
-version_of = operator.attrgetter("_version")
 foreach_add_, foreach_lerp_ = torch._foreach_add_, torch._foreach_lerp_
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 tree_map_only = _pytree.tree_map_only
 native_pad = torch._C._nn.pad
 """What Dynamo records for ``F.pad``."""
+
+
+def versions_of(values: Sequence[Any]) -> list[int]:
+    """How often each tensor has been changed in place. Inference tensors keep no count."""
+    return [x._version for x in values if isinstance(x, Tensor) and not x.is_inference()]
 
 
 def matcher_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -130,13 +134,17 @@ GET_DATA = "_get_data_attr"
 
 @contextlib.contextmanager
 def dynamo_settings(recompile_limit: int) -> Iterator[None]:
+    validates = Distribution._validate_args
     import torch._dynamo
     from torch.fx.experimental import _config as shape_config
 
     settings = torch._dynamo.config.patch({**DYNAMO_SETTINGS, "recompile_limit": recompile_limit})
-    # A graph for any batch then serves a batch of one too.
-    with settings, shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        yield
+    try:
+        # A graph for any batch then serves a batch of one too.
+        with settings, shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            yield
+    finally:  # Dynamo switches it off for the whole process.
+        Distribution.set_default_validate_args(validates)
 
 
 def drop_captures(code: types.CodeType) -> None:

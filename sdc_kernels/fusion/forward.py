@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import threading
 import warnings
 import weakref
@@ -15,10 +17,10 @@ from ..copying import Rebuilt
 from ..runtime.autograd import needs_standard_ops
 from ..runtime.operands import ORDINARY
 from ..torch_private import GLOBAL_HOOKS, HOOKS, is_fx_tracing, is_in_backward, tree_flatten
-from .capture.common import MISSED, Captured, Obstacle
+from .capture.common import MISSED, Captured, Obstacle, signature_of
 from .capture.dynamo import CAPTURES_KEPT, Captures
-from .capture.reader import Reading, is_known_throughout, read, signature_of
-from .ownership import STATE
+from .capture.reader import Reading, is_known_throughout, is_unpatched, read
+from .ownership import STATE, holds_work, is_wrapped
 from .running import FusedGraph, Replays
 
 READINGS_KEPT = 8
@@ -26,6 +28,7 @@ FREE_CREDIT, CALLS_PER_CREDIT = 12, 100
 """Past what is free, a module earns credit by using graphs, and ever more slowly by lacking one."""
 READING, CAPTURE, REPEAT = 0.25, 1, 4
 """Prices. A repeat captures the same call again before any reuse, as when a hook fills a list."""
+LAZY = "a lazy layer has no weights yet; call the model once"
 _lock = threading.RLock()
 
 
@@ -52,6 +55,7 @@ class FusedForward(Rebuilt):
         self._spent = 0.0
         self._unused: set[Hashable] = set()
         self._hooks: list[dict[int, Any]] = []
+        self._groups: tuple[Any, list[Any]] = None, []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FusedForward, (self.module, self.frozen)
@@ -64,16 +68,32 @@ class FusedForward(Rebuilt):
         result = replays.run(self._run, args, kwargs) if replays else self._run(args, kwargs)
         if result is MISSED:
             try:
-                result = type(self.module).forward(self.module, *args, **kwargs)
+                result = self._run_as_written(args, kwargs)
             except (RuntimeError, TypeError, ValueError, AssertionError, IndexError):
                 self.refusals.clear()  # A capture may have failed only because this call is wrong.
                 raise
-        if self.is_unproven:
+        if self.is_unproven and self.obstacle != (LAZY, ""):
             self.is_unproven = False
             graphs = (graph for forward in forwards_in(self.module) for graph in forward.graphs)
             if not any(segment.fused for graph in graphs for segment in graph.match.segments):
                 warn_of_nothing_fused(self.module)
         return result
+
+    def _run_as_written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """In a Sequential, the known layers between the others still make chains."""
+        module: Any = self.module
+        is_sequence = (forward := type(module).forward) is nn.Sequential.forward and len(args) == 1
+        if kwargs or not (is_sequence and self.obstacle and is_unpatched(forward)):
+            return forward(module, *args, **kwargs)
+        if self._groups[0] != (children := [(child, is_wrapped(child)) for child in module]):
+            runs = itertools.groupby(children, lambda c: not c[1] and is_known_throughout(c[0]))
+            groups = [(known, nn.Sequential(*(child for child, _ in run))) for known, run in runs]
+            for known, group in groups:
+                if known and len(group) < len(children) and holds_work(group, self.frozen):
+                    vars(group)["forward"] = fused = FusedForward(group, self.frozen)
+                    fused.graphs = self.graphs
+            self._groups = children, [group for _, group in groups]
+        return functools.reduce(lambda x, group: group.forward(x), self._groups[1], args[0])
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         spent, self.obstacle = self._spent, None
@@ -105,7 +125,7 @@ class FusedForward(Rebuilt):
     def _run_known_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if readings := self.readings:
             tensors: list[Any] = []
-            signature = signature_of((*args, *kwargs.values()), tensors), *kwargs
+            signature = signature_of(args, kwargs, tensors)
             for reading in readings:
                 if reading.signature == signature and reading.guard.holds():
                     if reading is not readings[0]:
@@ -117,19 +137,24 @@ class FusedForward(Rebuilt):
         return MISSED
 
     def _situation(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-        """Roughly what decides whether a capture fails. None is tried twice in one situation."""
+        """Roughly what decides whether a capture fails. None is tried twice in one situation.
+
+        A cause may pass unseen, so the situation also changes with each credit that misses earn.
+        """
         modes = self.module.training, torch.is_grad_enabled(), sum(map(len, self._hooks))
-        return *modes, *map(type, (*args, *kwargs.values())), *kwargs
+        return self._patience(), *modes, *map(type, (*args, *kwargs.values())), *kwargs
+
+    def _patience(self) -> int:
+        return (self._misses // CALLS_PER_CREDIT).bit_length()
 
     def _pay(self, price: float) -> None:
-        earned = self._hits // CALLS_PER_CREDIT + (self._misses // CALLS_PER_CREDIT).bit_length()
-        if self._spent + price > FREE_CREDIT + earned:
+        if self._spent + price > FREE_CREDIT + self._hits // CALLS_PER_CREDIT + self._patience():
             raise Obstacle("what its forward reads keeps changing; keep such values in tensors")
         self._spent += price
 
     def _make_graph(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module, signature = self.module, (signature_of((*args, *kwargs.values()), []), *kwargs)
-        if signature[0] and is_known_throughout(module):
+        module, signature = self.module, signature_of(args, kwargs, [])
+        if signature and is_known_throughout(module):
             self._pay(READING)
             try:
                 reading = read(module, args, kwargs, signature, self._finish)
@@ -138,7 +163,7 @@ class FusedForward(Rebuilt):
             self.readings = [reading, *self.readings][:READINGS_KEPT]
             return MISSED
         if any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
-            raise Obstacle("a lazy layer has no weights yet; call the model once")
+            raise Obstacle(LAZY)
         tensors = (x for x in tree_flatten((args, kwargs))[0] if type(x) in ORDINARY)
         call = self._situation(args, kwargs), *((x.shape, x.dtype) for x in tensors)
         self._pay(REPEAT if call in self._unused else CAPTURE)

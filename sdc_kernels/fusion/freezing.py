@@ -43,7 +43,7 @@ class FrozenModel(nn.Module):
         install_throughout(unfuse(model), frozen=self._fold)
         self._is_wrapped = is_wrapped(model) or type(model).__call__ is not nn.Module.__call__
         if self._fold and not self._is_wrapped and (forward := forward_of(model)):
-            forward.replays = Replays()
+            forward.replays = Replays(model)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Release 0.1 stored only the model.
@@ -52,6 +52,7 @@ class FrozenModel(nn.Module):
         vars(self).update({"training": False, "_fold": bool(forward and forward.frozen)} | state)
         self._fuse_afresh()
 
+    @torch.inference_mode(False)
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Serves ``to``, ``half`` and the like."""
         convert_tensors(self._model, fn)

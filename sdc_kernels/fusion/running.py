@@ -3,25 +3,22 @@
 import contextvars
 import itertools
 import operator
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 
 from ..chain.call import autocast_dtype
-from ..runtime.operands import ORDINARY
-from ..torch_private import tree_flatten, tree_unflatten, version_of
-from .capture.common import MISSED, Captured
+from ..copying import parts_of
+from ..torch_private import tree_flatten, tree_unflatten, versions_of
+from .capture.common import MISSED, Captured, signature_of
 from .match.graphs import Match
 from .match.segments import FrozenSegment
 from .ownership import AlwaysFused
 
 REPLAYS_KEPT = 64
-_CONSTANTS = types.NoneType, bool, int, float, str
 _pure_runs = contextvars.ContextVar[list[Any] | None]("pure runs", default=None)
-"""Collects the function, inputs and outputs of each frozen graph that left its model as it was."""
+"""Collects each run of a frozen graph that changed no tensor or object that it was given."""
 
 
 class FusedGraph:
@@ -43,32 +40,22 @@ class FusedGraph:
         if not self._frozen:
             return self._run(values)
         own = list(itertools.compress(values, self._is_own))
-        versions = list(map(version_of, own))
+        versions, runs = versions_of(own), _pure_runs.get()
         if versions != self._folded[1] or not all(map(operator.is_, own, self._folded[0])):
             tensors = dict(zip(self._own_nodes, own, strict=True))
             for segment in self.match.segments:
                 if isinstance(segment, FrozenSegment):
                     segment.fold(tensors)
             self._folded = own, versions
-        outputs, runs = self._run(values), _pure_runs.get()
-        if runs is not None and self._is_pure and list(map(version_of, own)) == versions:
-            runs.append((self._run, values, outputs))
+        before, outputs = runs is not None and versions_of(values), self._run(values)
+        if runs is not None and self._is_pure and versions_of(values) == before:
+            runs.append((self._run, values, outputs, own))
         return outputs
 
 
-def _describe(value: Any, tensors: list[Tensor]) -> Any:
-    """All that a graph can depend on in an argument, or None if that cannot be told."""
-    kind = type(value)
-    if kind in ORDINARY and value.layout is torch.strided and not value.is_nested:
-        # A graph has one input for a tensor that is passed twice.
-        is_repeat = id(value) in map(id, tensors)
-        tensors.append(value)
-        place = (device := value.device), autocast_dtype(device.type)
-        return None if is_repeat else (value.shape, value.stride(), value.dtype, place)
-    if kind is tuple or kind is list:
-        items = [_describe(item, tensors) for item in value]
-        return None if None in items else (kind, *items)
-    return (kind, value) if kind in _CONSTANTS else None
+def _describe(value: Any) -> Any:
+    """All that a graph can depend on in a tensor."""
+    return value.shape, value.stride(), value.dtype, value.device, autocast_dtype(value.device.type)
 
 
 def _picker(values: Sequence[Any], among: Sequence[Any]) -> Callable[[Any], tuple[Any, ...]]:
@@ -80,15 +67,17 @@ def _picker(values: Sequence[Any], among: Sequence[Any]) -> Callable[[Any], tupl
     return lambda fresh: pick(tuple(fresh) + kept)[:-1]
 
 
-def _replay_of(run: Any, tensors: list[Tensor], result: Any) -> Callable[..., Any] | None:
-    """None unless the result is just the graph's tensors and constants, in plain containers."""
-    (graph, values, outputs), (leaves, structure) = run, tree_flatten(result)
+def _replay_of(run: Any, module: nn.Module, tensors: list[Tensor], result: Any) -> Any:
+    """None if the graph reads a global tensor, or the result is not just the graph's tensors."""
+    (graph, values, outputs, own), (leaves, structure) = run, tree_flatten(result)
+    strays = {id(x) for x in values if isinstance(x, Tensor)} - set(map(id, own + tensors))
+    if strays and strays - parts_of(module).keys():
+        return None
     inputs = _picker(values, tensors)
     if outputs is result:
         return lambda given: graph(inputs(given))
-    made, results = set(map(id, outputs)), _picker(leaves, outputs)
-    is_plain = all(id(leaf) in made or type(leaf) in _CONSTANTS for leaf in leaves)
-    if not is_plain or not ORDINARY.issuperset(map(type, outputs)):
+    made, results = {id(x) for x in outputs if isinstance(x, Tensor)}, _picker(leaves, outputs)
+    if len(made) < len(outputs) or made != {id(leaf) for leaf in leaves if leaf is not None}:
         return None
     return lambda given: tree_unflatten(results(graph(inputs(given))), structure)
 
@@ -96,14 +85,15 @@ def _replay_of(run: Any, tensors: list[Tensor], result: Any) -> Callable[..., An
 class Replays:
     """Remembers which graph served which arguments, if only its forward can reach a module."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
         self.known: dict[Any, Callable[..., Any] | None] = {}
         self.is_unchanged = True
         """Every call so far ran one graph, which left the model as it was."""
 
     def run(self, guarded: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         tensors: list[Tensor] = []
-        key = _describe((*args, *kwargs.values()), tensors), *kwargs
+        key = signature_of(args, kwargs, tensors, _describe, (type(None), bool, int, float, str))
         if self.is_unchanged and (replay := self.known.get(key)):
             return replay(tensors)
         token = _pure_runs.set(runs := list[Any]())
@@ -114,6 +104,6 @@ class Replays:
         self.is_unchanged &= result is not MISSED and len(runs) == 1
         if len(self.known) >= REPLAYS_KEPT:
             self.known.clear()
-        if self.is_unchanged and key[0] and key not in self.known:
-            self.known[key] = _replay_of(runs[0], tensors, result)
+        if self.is_unchanged and key and key not in self.known:
+            self.known[key] = _replay_of(runs[0], self.module, tensors, result)
         return result

@@ -3,8 +3,10 @@
 import gc
 import subprocess
 import sys
+import warnings
 import weakref
 
+import numpy as np
 import pytest
 import timm
 import torch
@@ -13,14 +15,26 @@ from comparison import assert_close
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
-from twins import captures_of, chains_run_by, image, plain_twin, small_network, unit, with_forward
+from twins import (
+    assert_step_matches,
+    captures_of,
+    chains_of,
+    chains_run_by,
+    image,
+    plain_twin,
+    small_network,
+    unit,
+    with_forward,
+)
 
 import sdc_kernels as sk
+from sdc_kernels.fusion.capture.common import location_in
+from sdc_kernels.fusion.forward import CALLS_PER_CREDIT
 
 pytestmark = pytest.mark.usefixtures("never_loses")
 
 
-def test_known_modules_never_import_dynamo():
+def test_known_modules_never_import_dynamo_and_others_leave_distributions_checked():
     program = """
 import sys, torch, sdc_models, sdc_kernels as sk
 from torch import nn
@@ -31,6 +45,8 @@ for model in sk.fuse(stock), sdc_models.create_model("sdcnet_btd"):
     sk.freeze(model, x)(x)
     assert "100.0%" in sk.explain(model, x)
 assert not {"torch._dynamo", "sympy"} & set(sys.modules)
+sk.fuse(type("Theirs", (nn.Sequential,), {})(*stock))(x)
+assert "torch._dynamo" in sys.modules and torch.distributions.Distribution._validate_args
 """
     subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", program], check=True)
 
@@ -143,3 +159,46 @@ def test_a_default_device_is_no_mode():
     with torch.device("cpu"):
         model(image())
     assert chains_run_by(model)
+
+
+def test_numpy_scalars_in_stock_layers():
+    conv = nn.Conv2d(4, 4, np.int64(3), np.int64(2), np.int64(1), groups=np.int64(4))
+    model = sk.fuse(nn.Sequential(conv, nn.BatchNorm2d(4, np.float64(1e-3))))
+    assert_step_matches(model, image())
+    assert chains_run_by(model)
+
+
+class Printing(nn.Module):
+    def forward(self, x):
+        print(x.shape)
+        return x
+
+
+def test_one_awkward_layer_leaves_the_rest_of_a_sequential_fused():
+    model = sk.fuse(nn.Sequential(*unit(4, 4, 3, groups=4), Printing(), *unit(4, 4, 3, groups=2)))
+    assert_step_matches(model, image())
+    assert chains_of(model, image()) == [("0",), ("4",)]
+    model[1].register_forward_hook(lambda module, inputs, output: 2 * output)
+    model[6] = nn.Tanh()
+    assert_step_matches(model, image())
+
+
+def test_a_refusal_does_not_outlive_its_cause():
+    model, x = sk.fuse(Small(4)), image()
+    with torch.compiler.set_stance("force_eager"), pytest.warns(match="nothing in this"):
+        model(x)
+    for _ in range(CALLS_PER_CREDIT):
+        model(x)
+    assert chains_run_by(model)
+
+
+def test_a_lazy_layer_brings_no_false_warning():
+    model = sk.fuse(nn.Sequential(nn.LazyConv2d(4, 3, groups=4), nn.ReLU()))
+    with warnings.catch_warnings(action="error"):
+        model(image()), model(image())
+    assert chains_run_by(model)
+
+
+def test_a_line_of_torchvision_can_be_blamed():
+    file = torch.__file__.replace("torch/__init__", "torchvision/ops/misc")
+    assert location_in([(file, 7), (torch.__file__, 1)]) == f"{file}:7"

@@ -280,3 +280,34 @@ def test_it_is_a_module_that_stays_frozen():
     torch.save(parent, file)
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert torch.equal(loaded(x.double()), parent(x.double()))
+
+
+def test_a_number_in_the_result_follows_the_input():
+    model = with_forward(lambda self, x: (y := self.a(x), y.sum().item()))
+    frozen, x = sk.freeze(model, image()), image()
+    assert frozen(x)[1] == pytest.approx(model.eval()(x)[1], rel=1e-4, abs=1e-4)
+
+
+def test_the_example_leaves_no_trace_in_a_tensor_attribute():
+    model = with_forward(lambda self, x: self.a(x) + self.calls.add_(1))
+    model.calls = torch.zeros(())
+    assert_frozen_matches(model, image(), image(), image())
+
+
+OFFSET = torch.zeros(())
+
+
+def test_a_global_tensor_is_read_on_every_call(monkeypatch):
+    model, x = with_forward(lambda self, x: self.a(x) + OFFSET), image()
+    frozen = sk.freeze(model, x)
+    before = frozen(x)
+    monkeypatch.setitem(globals(), "OFFSET", torch.ones(()))
+    assert_close(frozen(x), before + 1)
+
+
+def test_a_frozen_model_can_be_converted_and_loaded_in_inference_mode():
+    frozen, x = sk.freeze(small_network(captured=False), image(3)), image(3)
+    expected = frozen(x)
+    with torch.inference_mode():
+        assert_close(pickle.loads(pickle.dumps(frozen))(x), expected)
+        assert_close(frozen.double().float()(x), expected)

@@ -1,16 +1,19 @@
 """What the two ways to a graph share."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
+
+from ...runtime.operands import ORDINARY
 
 MISSED: Any = object()
 """Returned in place of a result where there is no graph for a call."""
-_LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parents[2])
+_LIBRARIES = f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[2]}{os.sep}"
 
 
 class Captured(NamedTuple):
@@ -34,6 +37,29 @@ class Obstacle(Exception):
     def __init__(self, reason: str, frames: Iterable[Frame] = ()) -> None:
         super().__init__(reason)
         self.reason, self.location = reason, location_in(frames)
+
+
+def _width(x: Tensor) -> int:
+    return x.size(1) if x.dim() == 4 else -1
+
+
+def signature_of(
+    args: Any, kwargs: Any, tensors: list[Tensor], describe: Any = _width, constants: Any = ()
+) -> Any:
+    """None unless the arguments are just tensors, which join the list, and ``constants``."""
+
+    def of(value: Any) -> Any:
+        kind = type(value)
+        if kind in ORDINARY and value.layout is torch.strided and not value.is_nested:
+            # Dynamo's graph has one input for a tensor that is passed twice.
+            is_repeat = constants and id(value) in map(id, tensors)
+            tensors.append(value)
+            return None if is_repeat else describe(value)
+        if kind is tuple or kind is list:
+            return None if None in (items := list(map(of, value))) else (kind, *items)
+        return (kind, value) if kind in constants else None
+
+    return (found := of((*args, *kwargs.values()))) and (found, *kwargs)
 
 
 def frames_of(node: fx.Node) -> list[Frame]:

@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-import torch
+import numpy as np
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
@@ -49,7 +49,7 @@ def leaf(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return whole
 
 
-def _is_unpatched(function: Any) -> bool:
+def is_unpatched(function: Any) -> bool:
     if type(function) is not types.FunctionType:
         return isinstance(function, types.BuiltinFunctionType)
     home = function.__globals__
@@ -70,7 +70,7 @@ def is_known_throughout(root: nn.Module) -> bool:
     functions = [getattr(cls, name) for cls in classes for name in methods_of(cls)]
     functions += [f for name, f in vars(F).items() if name[0].islower() and callable(f)]
     tensors = [*root.parameters(), *root.buffers()]
-    return all(map(_is_unpatched, functions)) and ORDINARY.issuperset(map(type, tensors))
+    return all(map(is_unpatched, functions)) and ORDINARY.issuperset(map(type, tensors))
 
 
 @leaf
@@ -142,7 +142,8 @@ class _Reader(fx.proxy.GraphAppendingTracer):
 
     def create_proxy(self, kind: str, target: Any, args: Any, kwargs: Any, *_: Any) -> Any:
         """Leaves out the searches that fx makes for arguments of any kind, to start up sooner."""
-        args, kwargs = fx.node.map_aggregate((args, kwargs), lambda a: getattr(a, "node", a))
+        plain = lambda a: a.item() if isinstance(a, np.generic) else getattr(a, "node", a)  # noqa: E731
+        args, kwargs = fx.node.map_aggregate((args, kwargs), plain)
         node = self.graph.create_node(kind, target, args, dict(kwargs), f"n{len(self.graph.nodes)}")
         node.meta[OWNER] = self.find_owner(self.stack)
         return _Proxy(node, self)
@@ -165,19 +166,6 @@ class _Reader(fx.proxy.GraphAppendingTracer):
             weight = tensor if tensor is not None and tensor.dim() > 1 else None
             self.places[place] = self.placeholder(tensor, example_value=weight)
         return None if tensor is None else self.places[place]
-
-
-def signature_of(value: Any, tensors: list[Tensor]) -> Any:
-    """All that a reading relies on in its arguments, or None if they are not just tensors.
-
-    A 4-D tensor is described by its channel count, and any other by -1. Each is added to the list.
-    """
-    kind = type(value)
-    if kind in ORDINARY and value.layout is torch.strided and not value.is_nested:
-        tensors.append(value)
-        return value.size(1) if value.dim() == 4 else -1
-    items = [signature_of(item, tensors) for item in value] if kind in (tuple, list) else [None]
-    return None if None in items else (kind, *items)
 
 
 class Reading(NamedTuple):
