@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import mmap
 import re
 import struct
@@ -30,6 +31,12 @@ _ENTRY_BYTES = 12
 _SEARCHED_BYTES = 1 << 18
 _DESCRIPTIVE_TAGS = {269, 270, 271, 272, 282, 283, 285, 296, 305, 306, 315, 316}
 """Those among a TIFF's tags that say nothing about its pixels: names, dates and resolution."""
+
+
+class _MappedFile(mmap.mmap):
+    def fileno(self) -> int:
+        """Pillow asks every file for its descriptor, which would bypass the changes made here."""
+        raise io.UnsupportedOperation("fileno")
 
 
 def _entries(content: bytes | mmap.mmap) -> Iterator[tuple[int, int, bytes]]:
@@ -64,7 +71,7 @@ def _open_with_tags_hidden(path: Path, formats: Sequence[str]) -> Image.Image | 
     with path.open("rb") as file:
         if not _TABLE_HEADER.search(file.read(_SEARCHED_BYTES)):
             return None
-        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        content = _MappedFile(file.fileno(), 0, access=mmap.ACCESS_COPY)
     is_tiff = _TABLE_HEADER.match(content)
     for offset, tag, _ in _entries(content):
         if tag in _DESCRIPTIVE_TAGS or not (is_tiff or tag == ExifTags.Base.Orientation):
