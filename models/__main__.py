@@ -3,6 +3,8 @@
 import os
 import sys
 
+FINETUNE_PACKAGES = ("huggingface_hub", "safetensors", "timm", "torchvision")
+
 
 def main() -> None:
     # glibc always returns blocks this large to the system. With Pillow's smaller default, every
@@ -15,7 +17,9 @@ def main() -> None:
     except ModuleNotFoundError as error:
         if (error.name or "").startswith("sdc_"):
             raise
-        sys.exit(f"Error: sdc needs {error.name}: pip install 'sdc-kernels[train]'")
+        package = (error.name or "").partition(".")[0]
+        extra = "finetune" if package in FINETUNE_PACKAGES else "train"
+        sys.exit(f"Error: sdc needs {package}: pip install 'sdc-kernels[{extra}]'")
 
 
 if __name__ == "__main__":

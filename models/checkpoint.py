@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import io
-import math
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,20 +14,24 @@ from torch import Tensor, nn
 
 from .data.brats import MriPreprocessing
 from .data.catalogue import Preprocessing
+from .data.crops import CropPreprocessing
 from .data.deep import FULL_RANGE
 from .data.images import ImagePreprocessing
 from .errors import is_out_of_memory
+from .libraries import LIBRARIES
 from .network import NetworkConfig
 from .registry import NETWORKS, create_model
 from .settings import Settings
 
 FORMAT = 2
 _FOLDER_ATTRIBUTE = 0x10
+_MOMENTA = {"sgd": ["momentum_buffer"], "adamw": ["exp_avg", "exp_avg_sq"]}
 _RECORDS: dict[str, type] = {
     kind.__name__: kind
     for kind in (
         *(type(entry.config) for entry in NETWORKS.values()),
-        *(ImagePreprocessing, MriPreprocessing, Settings),
+        *LIBRARIES.values(),
+        *(CropPreprocessing, ImagePreprocessing, MriPreprocessing, Settings),
     )
 }
 """The dataclasses that a checkpoint holds, each as a dict whose "kind" names its class."""
@@ -51,8 +54,20 @@ class Checkpoint:
     def build(self, fused: bool = True) -> nn.Module:
         """The network with these weights, in eval mode."""
         model = create_model(self.config, fused=fused)
-        model.load_state_dict(self.model)
+        self.load_into(model)
         return model.eval()
+
+    def load_into(self, model: nn.Module) -> None:
+        # A module's own state dict carries its layers' versions, which MNASNet insists on.
+        state = model.state_dict()
+        state.clear()
+        state.update(self.model)
+        model.load_state_dict(state)
+
+    def trained_parameters(self, network: nn.Module) -> dict[str, nn.Parameter]:
+        parameters = dict(network.named_parameters())
+        names = self.config.head_names() if self.settings.head_only else parameters
+        return {name: parameter for name, parameter in parameters.items() if name in names}
 
     def to_bytes(self) -> bytes:
         content: dict[str, Any] = {"format": FORMAT, **vars(self)}
@@ -65,11 +80,11 @@ class Checkpoint:
         return buffer.getvalue()
 
 
-class _UnusableError(Exception):
+class UnusableError(Exception):
     """Says what is wrong with a checkpoint that could be read."""
 
 
-def _read_archive(file: BinaryIO) -> dict[str, Any]:
+def read_archive(file: BinaryIO) -> dict[str, Any]:
     """``torch.load`` checks no checksum, and skips an entry that is marked as a folder."""
     with zipfile.ZipFile(file) as archive:
         marked = any(entry.external_attr & _FOLDER_ATTRIBUTE for entry in archive.infolist())
@@ -80,29 +95,29 @@ def _read_archive(file: BinaryIO) -> dict[str, Any]:
 
 
 def _migrate_format_1(content: dict[str, Any]) -> None:
-    """Format 1 read every deep image over the whole of 16 bits."""
+    """Format 1 read deep images over the whole of 16 bits. Settings' defaults give the rest."""
     if content["preprocessing"]["kind"] == ImagePreprocessing.__name__:
         content["preprocessing"]["deep_range"] = FULL_RANGE
 
 
-def _check_tensors(found: Mapping[str, Any], wanted: Mapping[str, Tensor], what: str) -> None:
+def check_tensors(found: Mapping[str, Any], wanted: Mapping[str, Tensor], what: str) -> None:
     for name, expected in wanted.items():
         tensor = found.get(name)
         if not isinstance(tensor, Tensor):
-            raise _UnusableError(f"its {what} do not fit its network: they lack {name}")
+            raise UnusableError(f"its {what} do not fit its network: they lack {name}")
         if tensor.shape != expected.shape:
-            raise _UnusableError(
+            raise UnusableError(
                 f"its {what} do not fit its network: "
                 f"{name} has shape {tuple(tensor.shape)}, not {tuple(expected.shape)}"
             )
         if tensor.is_floating_point() != expected.is_floating_point():
-            raise _UnusableError(f"its {what} hold {name} as {tensor.dtype}, not {expected.dtype}")
+            raise UnusableError(f"its {what} hold {name} as {tensor.dtype}, not {expected.dtype}")
         if not tensor.to(expected.dtype).isfinite().all():
-            raise _UnusableError(f"its {what} hold NaN or infinity in {name}")
+            raise UnusableError(f"its {what} hold NaN or infinity in {name}")
         if name.endswith("running_var") and (tensor < 0).any():
-            raise _UnusableError(f"its {what} hold a negative variance in {name}")
+            raise UnusableError(f"its {what} hold a negative variance in {name}")
     if extra := sorted(found.keys() - wanted.keys()):
-        raise _UnusableError(f"its {what} do not fit its network, which has no {extra[0]}")
+        raise UnusableError(f"its {what} do not fit its network, which has no {extra[0]}")
 
 
 def _check_parts_agree(checkpoint: Checkpoint) -> None:
@@ -110,24 +125,24 @@ def _check_parts_agree(checkpoint: Checkpoint) -> None:
     config, preprocessing = checkpoint.config, checkpoint.preprocessing
     with torch.random.fork_rng(devices=[]):
         network = create_model(config, fused=False)
-    _check_tensors(checkpoint.model, network.state_dict(), "weights")
+    check_tensors(checkpoint.model, network.state_dict(), "weights")
     if checkpoint.optimizer:
-        parameters = dict(network.named_parameters())
+        parameters = checkpoint.trained_parameters(network)
         (group,) = checkpoint.optimizer["param_groups"]
         if len(group["params"]) != len(parameters):
-            raise _UnusableError("its optimiser's state is of another network")
+            raise UnusableError("its optimiser's state is of another network")
         names, states = list(parameters), checkpoint.optimizer["state"].items()
-        momenta = {names[index]: state["momentum_buffer"] for index, state in states}
-        _check_tensors(momenta, {name: parameters[name] for name in momenta}, "momenta")
+        for key in _MOMENTA[checkpoint.settings.optimizer]:
+            momenta = {names[index]: state[key] for index, state in states}
+            check_tensors(momenta, {name: parameters[name] for name in momenta}, "momenta")
     if len(checkpoint.classes) != config.num_classes:
-        raise _UnusableError(
+        raise UnusableError(
             f"it names {len(checkpoint.classes)} classes, but scores {config.num_classes}"
         )
-    if isinstance(preprocessing, ImagePreprocessing):
-        mean, std, (black, white) = preprocessing.mean, preprocessing.std, preprocessing.deep_range
-        sound = all(map(math.isfinite, (*mean, *std))) and min(std) > 0 and black < white
-        if not (sound and len(mean) == len(std) == config.in_channels):
-            raise _UnusableError(f"its network cannot take images through {preprocessing}")
+    if isinstance(preprocessing, ImagePreprocessing) and not (
+        preprocessing.is_sound and len(preprocessing.mean) == config.in_channels
+    ):
+        raise UnusableError(f"its network cannot take images through {preprocessing}")
 
 
 def _parse(content: dict[str, Any]) -> Checkpoint:
@@ -135,11 +150,14 @@ def _parse(content: dict[str, Any]) -> Checkpoint:
     if version == 1:
         _migrate_format_1(content)
     elif version != FORMAT:
-        raise _UnusableError(
+        raise UnusableError(
             f"it has format {version}, but this release reads formats 1 to {FORMAT}"
         )
     for name in "config", "preprocessing", "settings":
-        content[name] = _RECORDS[content[name].pop("kind")](**content[name])
+        try:
+            content[name] = _RECORDS[content[name].pop("kind")](**content[name])
+        except ValueError as cause:  # Such as a network that the installed timm lacks.
+            raise UnusableError(cause) from None
     checkpoint = Checkpoint(**content)
     _check_parts_agree(checkpoint)
     return checkpoint
@@ -155,9 +173,11 @@ def load_checkpoint(path: str | Path) -> Checkpoint:
         path = saved[0]
     with path.open("rb") as file:
         try:
-            return _parse(_read_archive(file))
-        except _UnusableError as cause:
+            return _parse(read_archive(file))
+        except UnusableError as cause:
             raise ValueError(f"cannot use {path}: {cause}") from None
+        except ModuleNotFoundError:
+            raise
         except Exception as error:  # Damaged archives and pickles raise nearly anything.
             if is_out_of_memory(error):
                 raise MemoryError(f"reading {path}") from error

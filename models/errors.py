@@ -1,8 +1,9 @@
-"""Telling a lack of memory from a damaged file."""
+"""Errors that name their cause: a lack of memory, a damaged file or a mistyped name."""
 
 import contextlib
+import difflib
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 # PyTorch, Python's threads and the dynamic loader have no exception class for it.
@@ -33,3 +34,12 @@ def reading(path: Path) -> Iterator[None]:
         if is_out_of_memory(error):
             raise MemoryError(f"reading {path}") from error
         raise ValueError(f"cannot read {path}: {error}") from error
+
+
+def unknown_name(kind: str, name: str, valid: Iterable[str], listing: str = "") -> ValueError:
+    """Offers the nearest valid names. Where none is near, it gives ``listing``, or else all."""
+    valid = list(dict.fromkeys(valid))
+    nearest = difflib.get_close_matches(name.lower().replace("-", "_"), valid)
+    others = f"use one of {listing or ', '.join(valid)}"
+    hint = f"the nearest are {', '.join(nearest)}" if nearest else others
+    return ValueError(f"there is no {kind} {name!r}; {hint}")

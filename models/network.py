@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sdc_kernels.blocks import check_counts
 from sdc_kernels.fusion.capture.reader import known
+
+
+def batch_norms(model: nn.Module) -> list[Any]:
+    kinds = nn.BatchNorm1d | nn.BatchNorm2d
+    return [module for module in model.modules() if isinstance(module, kinds)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +37,13 @@ class NetworkConfig(abc.ABC):
 
     @abc.abstractmethod
     def build(self) -> nn.Module:
-        """A new network, whose last layer is named ``classifier``."""
+        """A new network, with random weights."""
+
+    def head_names(self) -> set[str]:
+        """The tensors of the last layer, which are those that the class count shapes."""
+        with torch.random.fork_rng(devices=[]):
+            two, three = (replace(self, num_classes=n).build().state_dict() for n in (2, 3))
+        return {name for name, tensor in two.items() if tensor.shape != three[name].shape}
 
     def recipe(self) -> dict[str, Any]:
         """Where its paper's training departs from the defaults of ``Settings``."""

@@ -1,9 +1,8 @@
-"""The papers' networks by name, and the one builder."""
+"""Networks by name, and the one builder."""
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
@@ -12,6 +11,8 @@ from torch import nn
 from sdc_kernels.fusion import fuse, unfuse
 
 from .dpdnet import DPDNetConfig, MobileNetV2Config
+from .errors import unknown_name
+from .libraries import LIBRARIES
 from .network import NetworkConfig
 from .psdnet import PSDNetConfig, ResNetConfig
 from .sdcnet import SdcNetConfig, SdcUNetConfig
@@ -69,24 +70,29 @@ NETWORKS = {
 }
 
 
-def unknown_name(kind: str, name: str, valid: Iterable[str]) -> ValueError:
-    """An error that offers the nearest valid names, or all of them where none is near."""
-    valid = list(valid)
-    nearest = difflib.get_close_matches(name.lower().replace("-", "_"), valid)
-    hint = f"the nearest are {', '.join(nearest)}" if nearest else f"use one of {', '.join(valid)}"
-    return ValueError(f"there is no {kind} {name!r}; {hint}")
-
-
 def list_models() -> list[str]:
     return list(NETWORKS)
 
 
+def _named(name: str) -> NetworkConfig:
+    library, colon, own_name = name.partition(":")
+    if colon and library in LIBRARIES:
+        return LIBRARIES[library].named(own_name)
+    if colon:
+        raise unknown_name("library", library, LIBRARIES)
+    if name not in NETWORKS:
+        error = unknown_name("model", name, NETWORKS)
+        raise ValueError(f"{error}. For other networks, write timm:NAME or torchvision:NAME")
+    return NETWORKS[name].config
+
+
 def get_config(name: str | NetworkConfig, **options: Any) -> NetworkConfig:
     """A named network's config, or the given one, with some fields replaced."""
-    if isinstance(name, str) and name not in NETWORKS:
-        raise unknown_name("model", name, NETWORKS)
-    config = NETWORKS[name].config if isinstance(name, str) else name
-    valid = [field.name for field in fields(config)]
+    return with_options(_named(name) if isinstance(name, str) else name, options)
+
+
+def with_options(config: NetworkConfig, options: Mapping[str, Any]) -> NetworkConfig:
+    valid = [field.name for field in fields(config) if not field.metadata.get("fixed")]
     for option in options:
         if option not in valid:
             raise unknown_name(f"{type(config).__name__} option", option, valid)

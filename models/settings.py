@@ -8,10 +8,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from .data.catalogue import DEFAULTS, Source, find_source
+from .libraries import LR_OF_HEAD_ALONE, LibraryConfig
 from .network import NetworkConfig
-from .registry import get_config
+from .registry import get_config, with_options
 
 CHANGEABLE_ON_RESUME = ("epochs", "data", "device", "amp", "fused")
+ONLY_FOR_OUR_NETWORKS = ("nesterov", "normalise", "pad")
+ONLY_FOR_LIBRARIES = ("min_crop", "pretrained")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,12 @@ class Settings:
     device: str = "auto"
     amp: str = "off"
     fused: bool = True
+    pretrained: bool = False
+    head_only: bool = False
+    optimizer: str = "sgd"
+    warmup: float = 0.0
+    """The fraction of the run in which the learning rate rises."""
+    min_crop: float = 1.0
 
     @property
     def source(self) -> Source:
@@ -47,11 +56,15 @@ class Settings:
         """Shrinks the batch where a set is so small that an epoch would have under 8 steps."""
         return dataclasses.replace(self, batch_size=min(self.batch_size, max(samples // 8, 16)))
 
-    def learning_rate(self, progress: float) -> float:
-        """At this fraction of the run. Steps fall where epochs 150 and 225 do among 300."""
+    def learning_rate(self, progress: float, step: float = 0.0) -> float:
+        """For a step that starts at this fraction of the run, and is the fraction ``step`` of it.
+
+        The "step" schedule falls where epochs 150 and 225 do among 300.
+        """
+        lr = self.lr * min((progress + step) / self.warmup, 1) if self.warmup else self.lr
         if self.schedule == "cosine":
-            return self.lr * (1 + math.cos(math.pi * progress)) / 2
-        return self.lr * 0.1 ** ((progress >= 0.5) + (progress >= 0.75))
+            return lr * (1 + math.cos(math.pi * progress)) / 2
+        return lr * 0.1 ** ((progress >= 0.5) + (progress >= 0.75))
 
 
 def _parse_option(name: str, text: str, current: object) -> object:
@@ -73,7 +86,18 @@ def configure(model: str | NetworkConfig, options: Mapping[str, str]) -> Network
     config = get_config(model)
     known = dataclasses.asdict(config)
     typed = {name: _parse_option(name, text, known.get(name, "")) for name, text in options.items()}
-    return get_config(config, **typed)
+    return with_options(config, typed)
+
+
+def _refuse_idle_flags(flags: Mapping[str, Any], model: str, of_library: bool) -> None:
+    for name in ONLY_FOR_OUR_NETWORKS if of_library else ONLY_FOR_LIBRARIES:
+        if name in flags:
+            kinds = "the papers' networks" if of_library else "timm:NAME and torchvision:NAME"
+            raise ValueError(f"--{name.replace('_', '-')} is for {kinds}, not for {model}")
+    if {"pretrained", "init"} <= flags.keys():
+        raise ValueError("--pretrained and --init both give the first weights: choose one")
+    if "head_only" in flags and not {"pretrained", "init"} & flags.keys():
+        raise ValueError("--head-only needs trained weights, from --pretrained or --init")
 
 
 def new_settings(
@@ -86,7 +110,12 @@ def new_settings(
     if start and flags.get("model", start[0]) == start[0]:
         chosen["model"], base = start
     # The recipe is that of the network as published, whatever its options.
-    settings = Settings(**{**get_config(chosen["model"]).recipe(), **chosen})
+    published = get_config(chosen["model"])
+    _refuse_idle_flags(flags, chosen["model"], isinstance(published, LibraryConfig))
+    recipe = published.recipe()
+    if "head_only" in flags and isinstance(published, LibraryConfig):
+        recipe["lr"] = LR_OF_HEAD_ALONE
+    settings = Settings(**{**recipe, **chosen})
     return settings, configure(base, settings.options)
 
 

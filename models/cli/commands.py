@@ -90,34 +90,40 @@ _force = click.option("--force", is_flag=True, help="Replace files that exist.")
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="sdc-kernels")
 def sdc() -> None:
-    """Train, evaluate and export SdcNet, DPDNet and PSDNet on fused kernels."""
+    """Train, evaluate and export SdcNet, DPDNet, PSDNet and pretrained networks, fused."""
 
 
 @sdc.command()
-@click.option("--model", metavar="NAME", help="A network from `sdc models`.")
+@click.option("--model", metavar="NAME", help="From `sdc models`, timm:NAME or torchvision:NAME.")
 @_options
 @_dataset
 @_data
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="The run's folder.")
 @click.option("--resume", is_flag=True, help="Continue the run in --out, or the latest in runs/.")
-@click.option("--init", type=click.Path(exists=True), help="A checkpoint to take weights from.")
+@click.option(
+    "--init", type=click.Path(exists=True), help="A checkpoint, state dict or safetensors."
+)
+@click.option("--pretrained", is_flag=True, default=None, help="Download the network's weights.")
+@click.option("--head-only", is_flag=True, default=None, help="Train the last layer alone.")
 @click.option("--epochs", type=_positive, help="Passes over the training data.")
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), help="For weights, splits and batches.")
 @click.option("--val-fraction", type=_fraction, help="Held out where there is no validation set.")
 @click.option("--batch-size", type=_positive, help="Over all processes together.")
-@click.option("--lr", type=_Number(0, min_open=True), help="The first learning rate.")
+@click.option("--lr", type=_Number(0, min_open=True), help="The highest learning rate.")
 @click.option("--schedule", type=click.Choice(["cosine", "step"]), help="How that rate falls.")
-@click.option("--momentum", type=_fraction, help="Of SGD.")
+@click.option("--warmup", type=_fraction, help="The share of the run in which that rate rises.")
+@click.option("--momentum", type=_fraction, help="Of SGD, or AdamW's first beta.")
 @click.option("--nesterov/--no-nesterov", default=None, help="Nesterov's form of momentum.")
 @click.option("--weight-decay", type=_Number(0), help="On all weights.")
 @click.option("--pad", type=click.IntRange(0, 256), help="Pixels added before each random crop.")
+@click.option("--min-crop", type=_Number(0, 1, min_open=True), help="A resized crop's least area.")
 @click.option("--flip/--no-flip", default=None, help="Mirror half of the training images.")
 @click.option("--normalise/--no-normalise", default=None, help="Standardise each channel.")
 @_device
 @click.option("--amp", type=click.Choice(["off", "bf16", "fp16"]), help="Mixed precision.")
 @_fused
 def train(out: Path | None, resume: bool, **flags: Any) -> None:
-    """Train a network, by its paper's recipe.
+    """Train a network, by its paper's recipe, or fine-tune a pretrained one.
 
     With no options, this trains sdcnet_s on scikit-learn's digits, into a new folder in runs/.
     """
@@ -153,10 +159,14 @@ def evaluate(
     name, items = choose_split(checkpoint, dataset, data, split)
     with launch(device or "auto") as placement:
         scores = score(checkpoint, items, placement, fused)
-    line = f"{name}: {scores['count']} {items.item_name}  loss {scores['loss']:.4f}"
-    if placement.rank == 0:
-        text = f"{line}  {display.scores(scores)}"
-        click.echo(json.dumps({"split": name, **scores}) if as_json else text)
+    if placement.rank > 0:
+        return
+    if as_json:
+        click.echo(json.dumps({"split": name, **scores}))
+    else:
+        line = f"{name}: {scores['count']} {items.item_name}  loss {scores['loss']:.4f}"
+        click.echo(f"{line}  {display.scores(scores)}")
+        display.print_classes(scores.get("classes", []), scores.get("confusions", []))
 
 
 @sdc.command()
@@ -223,15 +233,34 @@ def predict(
     type=click.Path(dir_okay=False, path_type=Path),
     help="The ONNX file. By default it goes beside the checkpoint.",
 )
+@click.option("--int8", is_flag=True, help="Quantise it, unless it loses over 3 points by that.")
+@_dataset
+@_data
 @_force
-def export(path: Path, out: Path | None, force: bool) -> None:
+def export(
+    path: Path, out: Path | None, int8: bool, dataset: str | None, data: str | None, force: bool
+) -> None:
     """Write a checkpoint as ONNX, checked against the model."""
-    from .export import export_onnx
-    from .guards import load_trained
+    from . import display, quantise
+    from .export import checked_onnx, save
+    from .guards import load_trained, refuse_existing
 
-    beside = path / "model.onnx" if path.is_dir() else path.with_suffix(".onnx")
-    difference = export_onnx(load_trained(path), out or beside, force)
-    click.echo(f"wrote {out or beside}; ONNX Runtime differs from the model by {difference:.1e}")
+    if not int8 and (dataset, data) != (None, None):
+        raise click.UsageError("--dataset and --data are for --int8")
+    beside = path / "model.pt" if path.is_dir() else path
+    checkpoint, out = load_trained(path), out or beside.with_suffix(".int8" * int8 + ".onnx")
+    refuse_existing(out, force)
+    splits = quantise.open_splits(checkpoint, dataset, data) if int8 else None
+    content, difference = checked_onnx(checkpoint)
+    remark = f"; ONNX Runtime differs from the model by {difference:.1e}"
+    if splits:
+        before = quantise.measure(content, splits)
+        content, remark = quantise.quantised(content, splits.train), ", in int8"
+        after = quantise.measure(content, splits)
+        display.print_precisions({"float32": before, "int8": after}, splits.description)
+        quantise.refuse_loss(before, after)
+    save(content, out)
+    click.echo(f"wrote {out}{remark}")
 
 
 @sdc.command()
@@ -240,14 +269,14 @@ def export(path: Path, out: Path | None, force: bool) -> None:
 def models(names: tuple[str, ...], options: dict[str, str] | None) -> None:
     """List the networks, with their weights and MACs beside the papers'."""
     from ..counting import count_macs, count_weights
-    from ..registry import NETWORKS, create_model
+    from ..registry import NETWORKS, Entry, create_model
     from ..settings import configure
     from . import display
 
     rows = []
     for name in names or NETWORKS:
         config = configure(name, options or {})
-        model, entry = create_model(config, fused=False), NETWORKS[name]
+        model, entry = create_model(config, fused=False), NETWORKS.get(name, Entry(config))
         macs = count_macs(model, config.input_shape) * entry.images_counted
         paper_weights, paper_macs = (
             f"{count:g}" if count and config == entry.config else "-"

@@ -6,7 +6,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from rich import box
@@ -18,6 +18,9 @@ from ..counting import count_weights
 
 if TYPE_CHECKING:
     from ..train.trainer import Trainer
+    from .quantise import Measured
+
+OPTIMIZERS = {"sgd": "SGD", "adamw": "AdamW"}
 
 
 def console(quiet: bool = False) -> Console:
@@ -38,6 +41,26 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], text_col
     if not output.is_terminal:
         output.width = 10_000  # A pipe has no edge to fold long paths at.
     output.print(table, soft_wrap=False)
+
+
+def print_classes(classes: Sequence[Any], confusions: Sequence[Any]) -> None:
+    if classes:
+        console().print()
+        shares = (f"{row['accuracy']:.1%}" if row["count"] else "-" for row in classes)
+        rows = ([r["class"], str(r["count"]), s] for r, s in zip(classes, shares, strict=True))
+        print_table(["class", "images", "accuracy"], rows, text_columns=1)
+    if confusions:
+        console().print()
+        rows = ([row["class"], row["predicted"], str(row["count"])] for row in confusions)
+        print_table(["class", "taken for", "images"], rows, text_columns=2)
+
+
+def print_precisions(models: Mapping[str, Measured], images: str) -> None:
+    rows = (
+        [name, f"{model.accuracy:.2%}", f"{model.size / 1e6:.2f}", f"{model.seconds * 1e3:.2f}"]
+        for name, model in models.items()
+    )
+    print_table(["", f"accuracy on {images}", "MB", "ms an image"], rows, text_columns=1)
 
 
 def scores(metrics: Mapping[str, float], prefix: str = "") -> str:
@@ -73,13 +96,16 @@ def banner(trainer: Trainer, out: Path) -> str:
     options = "".join(f" {name}={value}" for name, value in settings.options.items())
     splits = trainer.data.splits
     sizes = ", ".join(f"{len(splits[n])} {n}" for n in ("train", "val", "test") if n in splits)
+    start = "pretrained weights" if settings.pretrained else settings.init or "random weights"
     lines = {
         "model": f"{settings.model}{options}, {count_weights(trainer.model):,} weights",
+        "start": start + "; only the last layer is trained" * settings.head_only,
         "data": f"{settings.data or settings.dataset}: {len(checkpoint.classes)} classes; "
         f"{sizes} {splits['train'].item_name}",
         "unused": ", ".join(map(str, trainer.data.passed_over)),
         "recipe": f"{settings.epochs} epochs, batch {trainer.batch_size}, "
-        f"lr {settings.lr:g} ({settings.schedule}), seed {settings.seed}",
+        f"{OPTIMIZERS[settings.optimizer]}, lr {settings.lr:g} ({settings.schedule}), "
+        f"seed {settings.seed}",
         "back end": _back_end(trainer),
         "threads": f"{torch.get_num_threads()}" + (f" in each of {ranks} ranks" * (ranks > 1)),
         "output": str(out),

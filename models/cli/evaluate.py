@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 from ..checkpoint import Checkpoint
 from ..data import catalogue
-from ..data.split import Split
+from ..data.split import Split, mean_scores
 from ..settings import relocated
 from ..train.placement import Placement
 from .guards import refuse_overflow
 
 MAX_BATCH_SIZE = 128
+CONFUSIONS_LISTED = 10
 
 
 def choose_split(
@@ -39,10 +44,27 @@ def choose_split(
     return name, data.splits[name]
 
 
+def _by_class(items: Sequence[dict[str, Any]], classes: list[str]) -> dict[str, Any]:
+    """Each class's accuracy, which is None if it has no images, and the commonest mistakes."""
+    counts = Counter(item["label"] for item in items)
+    pairs = Counter((item["label"], item["predicted"]) for item in items)
+    rows = []
+    for label, name in enumerate(classes):
+        count, right = counts[label], pairs.pop((label, label), 0)
+        rows.append({"class": name, "count": count, "accuracy": right / count if count else None})
+    commonest = sorted(pairs, key=lambda pair: (-pairs[pair], pair))[:CONFUSIONS_LISTED]
+    confusions = [
+        {"class": classes[label], "predicted": classes[guess], "count": pairs[label, guess]}
+        for label, guess in commonest
+    ]
+    return {"classes": rows, "confusions": confusions}
+
+
 def score(
     checkpoint: Checkpoint, split: Split, placement: Placement, fused: bool
-) -> dict[str, float]:
+) -> dict[str, Any]:
     model = placement.place_model(checkpoint.build(fused), fused)
-    scores = placement.evaluate(model, split, min(checkpoint.settings.batch_size, MAX_BATCH_SIZE))
+    items = placement.score(model, split, min(checkpoint.settings.batch_size, MAX_BATCH_SIZE))
+    scores = mean_scores(items)
     refuse_overflow(torch.tensor(scores["loss"]))
-    return scores
+    return scores | _by_class(items, checkpoint.classes) if "accuracy" in scores else scores

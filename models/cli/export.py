@@ -6,21 +6,25 @@ import dataclasses
 import json
 from pathlib import Path
 
+import onnxruntime
 import torch
 
 from ..checkpoint import Checkpoint
 from ..data import brats
+from ..data.split import Forward
 from ..files import write_atomically
-from .guards import refuse_existing, refuse_overflow
+from .guards import refuse_overflow
 
 EXPORT_TOLERANCE = 1e-4
 
 
-def export_onnx(checkpoint: Checkpoint, out: Path, force: bool) -> float:
-    """Writes the model if ONNX Runtime agrees with it, and returns their relative difference."""
-    import onnxruntime
+def onnx_forward(content: bytes) -> Forward:
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    return lambda x: torch.from_numpy(session.run(None, {"input": x.numpy()})[0])
 
-    refuse_existing(out, force)
+
+def checked_onnx(checkpoint: Checkpoint) -> tuple[bytes, float]:
+    """The model, if ONNX Runtime agrees with it, and their relative difference."""
     model, shape = checkpoint.build(fused=False), checkpoint.config.input_shape
     free = {0: "batch"}
     if isinstance(checkpoint.preprocessing, brats.MriPreprocessing):
@@ -43,13 +47,15 @@ def export_onnx(checkpoint: Checkpoint, out: Path, force: bool) -> float:
     # Every free axis gets another size than it was traced with.
     size = [extent + (axis in free) for axis, extent in enumerate((2, *shape))]
     x = torch.rand(size, generator=torch.Generator().manual_seed(0))
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    found = torch.from_numpy(session.run(None, {"input": x.numpy()})[0])
+    found = onnx_forward(content)(x)
     with torch.no_grad():
         wanted = refuse_overflow(model(x))
     difference = float((found - wanted).norm() / wanted.norm())
     if not difference <= EXPORT_TOLERANCE:
         raise ValueError(f"the export differs from the model by {difference:.1e}, so was not saved")
+    return content, difference
+
+
+def save(content: bytes, out: Path) -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     write_atomically({out: content})
-    return difference

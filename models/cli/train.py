@@ -53,7 +53,7 @@ def _conclude(trainer: Trainer, out: Path, console: Console) -> None:
     result: dict[str, Any] = {"checkpoint": name, **chosen.history[-1]}
     console.print(f"{out / name}: epoch {result['epoch']}  {display.scores(result, 'val ')}")
     if "test" in trainer.data.splits:
-        trainer.model.load_state_dict(chosen.model)
+        chosen.load_into(trainer.model)
         test = trainer.evaluate("test")
         refuse_overflow(torch.tensor(test["loss"]))
         result |= {f"test_{score}": value for score, value in test.items()}
@@ -78,7 +78,9 @@ def run(flags: Mapping[str, Any], out: Path | None, resume: bool) -> None:
             return folder, None, None
 
         def make_folder(settings: Settings) -> Path:
-            folder = run_folder.fresh_folder(f"{settings.model}-{settings.dataset}")
+            folder = run_folder.fresh_folder(
+                f"{settings.model}-{settings.dataset}".replace(":", "-")
+            )
             stack.enter_context(run_folder.claim(folder))
             return folder
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..registry import unknown_name
+from ..errors import unknown_name
 from . import arrays, brats, folders, nifti
 from .brats import MriPreprocessing
 from .decoding import SUFFIXES

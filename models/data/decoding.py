@@ -98,7 +98,8 @@ def _over_white(image: Image.Image) -> Image.Image:
     return opaque
 
 
-def _resized(path: Path, image: Image.Image, size: int, deep_range: deep.Range) -> np.ndarray:
+def _shown(path: Path, image: Image.Image, size: int, deep_range: deep.Range) -> Image.Image:
+    """In RGB as a viewer shows it, with at least the detail that resizing to ``size`` needs."""
     if image.mode == "F":
         raise ValueError("its floating-point pixels have no fixed range")
     image.draft(None, (2 * size, 2 * size))
@@ -113,13 +114,14 @@ def _resized(path: Path, image: Image.Image, size: int, deep_range: deep.Range) 
         shown = shown.convert("RGB")
     if (transposition := exif.upright_transposition(image)) is not None:
         shown = shown.transpose(transposition)
-    return np.asarray(shown.resize((size, size), Image.Resampling.BICUBIC))
+    return shown
 
 
 def read_image(path: Path, size: int, deep_range: deep.Range = deep.FULL_RANGE) -> np.ndarray:
     """The image as a viewer shows it, resized to (size, size, 3) bytes."""
     with _opened(path, size) as image:
-        return _resized(path, image, size, deep_range)
+        shown = _shown(path, image, size, deep_range)
+        return np.asarray(shown.resize((size, size), Image.Resampling.BICUBIC))
 
 
 def _on_threads(function: Callable[[Path], T], paths: Sequence[Path]) -> Iterator[T]:
@@ -135,6 +137,22 @@ def read_images(paths: Sequence[Path], size: int, deep_range: deep.Range) -> Ten
     for index, image in enumerate(_on_threads(lambda p: read_image(p, size, deep_range), paths)):
         pixels[index] = image
     return torch.from_numpy(pixels).permute(0, 3, 1, 2)
+
+
+def read_fitted(
+    paths: Sequence[Path],
+    size: int,
+    deep_range: deep.Range,
+    fit: Callable[[Image.Image], Image.Image],
+) -> list[Tensor]:
+    """Each image as (3, H, W) bytes, after ``fit`` has brought its shorter side to ``size``."""
+
+    def read(path: Path) -> Tensor:
+        with _opened(path, size) as image:
+            pixels = np.array(fit(_shown(path, image, size, deep_range)))
+        return torch.from_numpy(pixels).permute(2, 0, 1)
+
+    return list(_on_threads(read, paths))
 
 
 def measure_deep_range(paths: Sequence[Path], size: int) -> deep.Range:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,9 @@ from .split import Augmentation, Forward, Split, file_identity, held_out_count
 MAX_CACHED_BYTES = 2 << 30
 MAX_FLOAT_PIXELS = 1 << 22
 IMAGES_FOR_STATISTICS = 2048
+
+Pixels = Tensor | list[Tensor]
+"""(N, 1 or 3, H, W) bytes, or a list of images whose sizes differ."""
 
 
 def _augment(pixels: Tensor, augmentation: Augmentation) -> Tensor:
@@ -41,20 +45,32 @@ class ImagePreprocessing:
     deep_range: Range = FULL_RANGE
     """The values that become black and white, in a file of more than 8 bits a value."""
 
-    def read(self, paths: Sequence[Path]) -> Tensor:
+    @property
+    def is_sound(self) -> bool:
+        finite, (black, white) = all(map(math.isfinite, (*self.mean, *self.std))), self.deep_range
+        return finite and len(self.mean) == len(self.std) and min(self.std) > 0 and black < white
+
+    @property
+    def bytes_kept(self) -> int:
+        """The most that ``read`` gives for an image."""
+        return 3 * self.size**2
+
+    def read(self, paths: Sequence[Path]) -> Pixels:
         return read_images(paths, self.size, self.deep_range)
 
     def at_once(self, most: int) -> int:
         """How many images to hold as floats together, where that number is free."""
         return max(min(MAX_FLOAT_PIXELS // self.size**2, most), 1)
 
-    def __call__(self, pixels: Tensor, augmentation: Augmentation | None = None) -> Tensor:
-        """From (N, 1 or 3, H, W) bytes to a network's input."""
+    def _sized(self, pixels: Pixels, augmentation: Augmentation | None) -> Tensor:
+        assert isinstance(pixels, Tensor)
         if pixels.shape[2:] != (self.size, self.size):
             pixels = F.interpolate(pixels, self.size, mode="bicubic", antialias=True)
-        if augmentation:
-            pixels = _augment(pixels, augmentation)
-        x = pixels / 255
+        return _augment(pixels, augmentation) if augmentation else pixels
+
+    def __call__(self, pixels: Pixels, augmentation: Augmentation | None = None) -> Tensor:
+        """From bytes to a network's input."""
+        x = self._sized(pixels, augmentation) / 255
         if self.grey and x.size(1) == 3:
             x = (x * torch.tensor([0.299, 0.587, 0.114]).view(3, 1, 1)).sum(1, keepdim=True)
         mean, std = torch.tensor([self.mean, self.std]).view(2, -1, 1, 1)
@@ -63,8 +79,7 @@ class ImagePreprocessing:
 
 @dataclasses.dataclass
 class ImageSplit(Split):
-    images: Tensor | list[Path]
-    """(N, C, H, W) bytes, or files."""
+    images: Pixels | list[Path]
     labels: Tensor
     preprocessing: ImagePreprocessing
 
@@ -76,19 +91,21 @@ class ImageSplit(Split):
 
     @property
     def unread_files(self) -> list[Path]:
-        return self.images if isinstance(self.images, list) else []
+        images: Any = self.images
+        return images if isinstance(images[0], Path) else []
 
     def identities(self) -> list[str]:
         return [*map(file_identity, self.unread_files), str(self.labels.tolist())]
 
-    def _images(self, items: Sequence[int]) -> Tensor | list[Path]:
+    def _images(self, items: Sequence[int]) -> Any:
         if isinstance(self.images, list):
             return [self.images[item] for item in items]
         return self.images.index_select(0, torch.tensor(items))
 
-    def _pixels(self, items: Sequence[int]) -> Tensor:
+    def inputs(self, items: Sequence[int], augmentation: Augmentation | None = None) -> Tensor:
         images = self._images(items)
-        return self.preprocessing.read(images) if isinstance(images, list) else images
+        pixels = self.preprocessing.read(images) if self.unread_files else images
+        return self.preprocessing(pixels, augmentation)
 
     def select(self, items: Sequence[int]) -> Self:
         return dataclasses.replace(self, images=self._images(items), labels=self.labels[items])
@@ -100,9 +117,8 @@ class ImageSplit(Split):
         return [i for items in classes for i in items[: held_out_count(len(items), fraction)]]
 
     def load(self) -> int:
-        size = self.preprocessing.size
-        if isinstance(self.images, list) and len(self) * 3 * size**2 <= MAX_CACHED_BYTES:
-            self.images = self.preprocessing.read(self.images)
+        if self.unread_files and len(self) * self.preprocessing.bytes_kept <= MAX_CACHED_BYTES:
+            self.images = self.preprocessing.read(self.unread_files)
         return len(self)
 
     def normalised(self) -> ImagePreprocessing:
@@ -110,7 +126,7 @@ class ImageSplit(Split):
         items = torch.arange(0, len(self), -(-len(self) // IMAGES_FOR_STATISTICS))
         sums = torch.zeros(2, len(self.preprocessing.mean), dtype=torch.float64)
         for batch in items.split(self.preprocessing.at_once(len(items))):
-            x = self.preprocessing(self._pixels(batch.tolist())).double()
+            x = self.inputs(batch.tolist()).double()
             sums += torch.stack([x.sum((0, 2, 3)), x.square().sum((0, 2, 3))])
         mean, square = sums / (len(items) * self.preprocessing.size**2)
         std = (square - mean**2).clamp_min(1 / 255**2).sqrt()
@@ -119,8 +135,7 @@ class ImageSplit(Split):
         )
 
     def batch(self, samples: Tensor, augmentation: Augmentation) -> tuple[Tensor, Tensor]:
-        pixels = self._pixels(samples.tolist())
-        return self.preprocessing(pixels, augmentation), self.labels[samples]
+        return self.inputs(samples.tolist(), augmentation), self.labels[samples]
 
     @staticmethod
     def loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -129,8 +144,8 @@ class ImageSplit(Split):
     def score(self, forward: Forward, items: range, batch_size: int) -> Iterator[dict[str, float]]:
         for start in range(0, len(items), batch_size):
             batch = list(items[start : start + batch_size])
-            logits, labels = forward(self.preprocessing(self._pixels(batch))), self.labels[batch]
+            logits, labels = forward(self.inputs(batch)), self.labels[batch]
             losses = F.cross_entropy(logits, labels, reduction="none")
-            hits = logits.argmax(1) == labels
-            for loss, hit in zip(losses.tolist(), hits.tolist(), strict=True):
-                yield {"loss": loss, "accuracy": hit}
+            rows = zip(losses.tolist(), labels.tolist(), logits.argmax(1).tolist(), strict=True)
+            for loss, label, guess in rows:
+                yield {"loss": loss, "accuracy": guess == label, "label": label, "predicted": guess}

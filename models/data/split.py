@@ -12,12 +12,16 @@ import torch
 from torch import Tensor
 
 Forward = Callable[[Tensor], Tensor]
+VERDICT = ("label", "predicted")
+"""The keys, among an image's scores, of its true class and of the class that it was given."""
 
 
 class Augmentation(NamedTuple):
     pad: int
     flip: bool
     generator: torch.Generator
+    min_crop: float = 1.0
+    """The least share of an image's area that a random resized crop takes."""
 
     def flips(self, count: int) -> Tensor:
         """Which samples of a batch to mirror."""
@@ -60,7 +64,7 @@ class Split(abc.ABC):
 
     @abc.abstractmethod
     def score(self, forward: Forward, items: range, batch_size: int) -> Iterator[dict[str, float]]:
-        """The loss and scores of each of these items."""
+        """The loss and scores of each of these items, and an image's ``VERDICT``."""
 
 
 class Data(NamedTuple):
@@ -69,6 +73,13 @@ class Data(NamedTuple):
     """Any of "train", "val" and "test"."""
     passed_over: Sequence[Path] = ()
     """Folders of images, beside the splits, that are no part of the set."""
+
+
+def mean_scores(items: Sequence[dict[str, float]]) -> dict[str, float]:
+    """With their "count"."""
+    names = [name for name in items[0] if name not in VERDICT]
+    means = {name: sum(item[name] for item in items) / len(items) for name in names}
+    return {**means, "count": len(items)}
 
 
 def held_out_count(count: int, fraction: float) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -48,19 +47,13 @@ class Placement(NamedTuple):
             dist.broadcast_object_list(box)
         return box[0]
 
-    def evaluate(self, model: nn.Module, split: Split, batch_size: int) -> dict[str, float]:
-        """Mean scores, and a "count". Ranks take unequal shares, so each item counts once."""
+    def score(self, model: nn.Module, split: Split, batch_size: int) -> list[dict[str, float]]:
+        """The scores of every item. Ranks take unequal shares, so each item counts once."""
         model.eval()
         split.load()
         share = range(self.rank, len(split), self.ranks)
-        own: Counter[str] = Counter()
-        for scores in split.score(lambda images: self.infer(model, images), share, batch_size):
-            own.update(scores, count=1)
-        totals: Counter[str] = Counter()
-        for part in self.gather(own):
-            totals.update(part)
-        count = totals.pop("count")
-        return {**{name: total / count for name, total in totals.items()}, "count": count}
+        own = list(split.score(lambda images: self.infer(model, images), share, batch_size))
+        return [scores for part in self.gather(own) for scores in part]
 
 
 def choose_device(name: str) -> torch.device:

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..checkpoint import Checkpoint, load_checkpoint
+from ..checkpoint import Checkpoint
 from ..data import brats, catalogue, nifti
+from ..data.crops import CropPreprocessing
 from ..data.decoding import measure_deep_range
 from ..data.images import ImagePreprocessing, ImageSplit
 from ..data.split import Data
+from ..libraries import LibraryConfig
 from ..network import NetworkConfig
-from ..registry import create_model
 from ..sdcnet import SdcUNetConfig
 from ..settings import Settings, new_settings, resumed_settings
 from .placement import Placement
+from .weights import Weights, inherited, load_start
 
 MAX_INPUT_SIZE = 4096
 
@@ -32,6 +35,9 @@ def _plain_preprocessing(config: NetworkConfig, dataset: str) -> catalogue.Prepr
     if config.input_size > MAX_INPUT_SIZE:
         raise ValueError(f"input_size may be at most {MAX_INPUT_SIZE}, not {config.input_size}")
     grey = channels == 1 or dataset in catalogue.GREY
+    if isinstance(config, LibraryConfig):
+        config.check_runs()
+        return CropPreprocessing.of(config, grey)
     return ImagePreprocessing(config.input_size, grey, (0.0,) * channels, (1.0,) * channels)
 
 
@@ -44,15 +50,20 @@ def _open(
     return data, fingerprint
 
 
-def _inherit(weights: dict[str, torch.Tensor], start: Checkpoint, classes: list[str]) -> None:
-    """Takes a checkpoint's weights, but for a last layer that scores other classes."""
-    for name in sorted(weights.keys() | start.model.keys()):
-        if name.startswith("classifier.") and classes != start.classes:
-            continue
-        ours, theirs = weights.get(name), start.model.get(name)
-        if ours is None or theirs is None or ours.shape != theirs.shape:
-            raise ValueError(f"the --init checkpoint is of another network: they differ at {name}")
-        weights[name] = theirs
+def _first_weights(
+    config: NetworkConfig,
+    settings: Settings,
+    classes: list[str],
+    start: Checkpoint | Weights | None,
+) -> Weights:
+    torch.manual_seed(settings.seed)
+    fresh = dict(config.build().state_dict())
+    if start is None:
+        return fresh
+    origin = settings.init or f"the download of {settings.model}"
+    if isinstance(start, Checkpoint):
+        return inherited(config, fresh, start.model, classes == start.classes, origin)
+    return inherited(config, fresh, start, False, origin)
 
 
 def _fit_image_preprocessing(
@@ -77,9 +88,11 @@ def _fit_image_preprocessing(
 def new_run(flags: Mapping[str, Any], placement: Placement) -> tuple[Checkpoint, Data]:
     """The checkpoint of a new run, before its first epoch."""
     start = placement.from_first_rank(
-        lambda: load_checkpoint(flags["init"]) if "init" in flags else None
+        lambda: load_start(Path(flags["init"])) if "init" in flags else None
     )
-    settings, config = new_settings(flags, (start.settings.model, start.config) if start else None)
+    earlier = start if isinstance(start, Checkpoint) else None
+    network = (earlier.settings.model, earlier.config) if earlier else None
+    settings, config = new_settings(flags, network)
     preprocessing = _plain_preprocessing(config, settings.dataset)
     data, fingerprint = _open(settings, preprocessing)
     if "num_classes" in settings.options and config.num_classes != len(data.classes):
@@ -87,17 +100,17 @@ def new_run(flags: Mapping[str, Any], placement: Placement) -> tuple[Checkpoint,
             f"num_classes is {config.num_classes}, but the data has {len(data.classes)}"
         )
     config = dataclasses.replace(config, num_classes=len(data.classes))
-    torch.manual_seed(settings.seed)
-    weights = dict(create_model(config, fused=False).state_dict())
-    if start:
-        _inherit(weights, start, data.classes)
+    if settings.pretrained:
+        assert isinstance(config, LibraryConfig)
+        start = placement.from_first_rank(config.pretrained_weights)
+    weights = _first_weights(config, settings, data.classes, start)
 
     train = data.splits["train"]
     if isinstance(train, brats.CaseSplit):
         train.load()
         preprocessing = brats.MriPreprocessing(enhancing_label=max(train.enhancing_labels or [4]))
     else:
-        known = start.preprocessing if start else None
+        known = earlier.preprocessing if earlier else None
         preprocessing = _fit_image_preprocessing(data, settings.normalise, known)
     if "batch_size" not in flags:
         settings = settings.fitted_to(train.load())

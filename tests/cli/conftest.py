@@ -2,9 +2,9 @@ import runpy
 from pathlib import Path
 
 import pytest
-from commands import in_scratch_folder, run, train
+from commands import fine_tune, in_scratch_folder, run, train
 
-__all__ = ["in_scratch_folder", "train"]
+__all__ = ["fine_tune", "in_scratch_folder", "train"]
 GENERATOR = Path(__file__).parents[2] / "benchmarks/synthetic_brats.py"
 
 

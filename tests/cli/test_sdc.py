@@ -8,6 +8,7 @@ import pytest
 import sdc_models
 import torch
 from commands import FORMAT_1, SDC, TINY, refused, run, saved, write_pictures
+from sdc_models.__main__ import main
 
 from sdc_kernels.cpu import isa
 
@@ -18,12 +19,33 @@ def test_help_needs_no_torch():
     assert "predict" in subprocess.check_output([*SDC, "--help"], text=True)
 
 
+@pytest.mark.parametrize(
+    ("package", "arguments"),
+    [
+        ("timm", ["eval", "run"]),
+        ("torchvision", ["models", "torchvision:mobilenet_v2"]),
+        ("safetensors.torch", ["train", "--init=weights.safetensors"]),
+    ],
+)
+def test_a_missing_package_names_its_extra(fine_tune, monkeypatch, package, arguments):
+    run(*fine_tune, "--out=run")
+    Path("weights.safetensors").touch()
+    monkeypatch.setitem(sys.modules, package, None)
+    monkeypatch.setattr(sys, "argv", ["sdc", *arguments])
+    monkeypatch.setenv("PILLOW_BLOCK_SIZE", "64m")
+    with pytest.raises(SystemExit, match=rf"needs {package.split('.')[0]}: .*\[finetune\]"):
+        main()
+
+
 def test_models_lists_counts_beside_the_papers():
     rows = {line.split()[0]: line.split()[-4:] for line in run("models").splitlines()[2:]}
     assert list(rows) == sdc_models.list_models()
     assert rows["sdcnet_s"] == ["1.044", "1.04", "55.08", "55.12"]
     assert run("models", "sdcnet_s", "-osuccessive=false").split()[-4:] == [
         *("0.964", "-", "49.05", "-")
+    ]
+    assert run("models", "torchvision:mobilenet_v2").split()[-5:] == [
+        *("3x224x224", "3.505", "-", "300.77", "-")
     ]
     assert "nearest are psdnet50" in refused("models", "psdnet")
 
@@ -55,7 +77,7 @@ def out_of_memory(*_, **__):
     ("target", "failure", "cause"),
     [
         ("sdc_models.train.trainer.Trainer._step", allocate_too_much, "--batch-size"),
-        ("sdc_models.data.decoding._resized", out_of_memory, ".png"),
+        ("sdc_models.data.decoding._shown", out_of_memory, ".png"),
         ("torch.load", allocate_too_much, "checkpoint_format_1.pt"),
     ],
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from commands import (
     COLOURS,
+    FORMAT_1,
     TINY,
     assert_same_bits,
     invoke,
@@ -45,6 +46,19 @@ def test_digits_are_the_default_and_are_learnt(in_scratch_folder, monkeypatch):
         (["-o", "num_classes=3"], "num_classes"),
         (["--model=sdcnet_btd"], "images"),
         (["--device=abacus"], "abacus"),
+        (["--model=mobilenet_v2"], "torchvision:NAME"),
+        (["--model=tim:resnet18"], "nearest are timm"),
+        (["--model=timm:mobilenetv2_100.ra_1k"], "mobilenetv2_100.ra_in1k"),
+        (["--model=timm:hf-hub:timm/resnet18.a1_in1k"], "no timm model"),
+        (["--model=torchvision:ssd300_vgg16"], "no torchvision classifier"),
+        (["--model=torchvision:squeezenet1_1", "-o", "input_size=8"], "its own is 224"),
+        (["--model=timm:test_resnet", "-o", "name=resnet18"], "option 'name'"),
+        (["--model=timm:test_resnet", "-o", "in_channels=1"], "in_channels 3"),
+        (["--model=timm:test_resnet", "--pad=2"], "--pad is for the papers"),
+        (["--model=timm:test_resnet", "--pretrained", f"--init={FORMAT_1}"], "choose one"),
+        (["--model=timm:test_resnet", "--head-only"], "needs trained weights"),
+        (["--pretrained"], "--pretrained is for timm:NAME"),
+        (["--min-crop=0.5"], "--min-crop is for timm:NAME"),
     ],
 )
 def test_bad_flags_are_named(arguments, message):

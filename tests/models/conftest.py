@@ -1,3 +1,3 @@
-from commands import in_scratch_folder, train
+from commands import fine_tune, in_scratch_folder, train
 
-__all__ = ["in_scratch_folder", "train"]
+__all__ = ["fine_tune", "in_scratch_folder", "train"]

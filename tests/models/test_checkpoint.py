@@ -81,6 +81,14 @@ def test_migration_keeps_every_field(path):
     old, new = saved(path), saved(io.BytesIO(load_checkpoint(path).to_bytes()))
     assert (old.pop("format"), new.pop("format")) == (1, 2)
     assert new["preprocessing"].pop("deep_range") == (0, 65535)
+    added = {
+        "pretrained": False,
+        "head_only": False,
+        "optimizer": "sgd",
+        "warmup": 0,
+        "min_crop": 1,
+    }
+    assert {name: new["settings"].pop(name) for name in added} == added
     for tensors in "model", "optimizer":
         torch.testing.assert_close(new.pop(tensors), old.pop(tensors), rtol=0, atol=0)
     assert new == old

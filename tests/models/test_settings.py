@@ -35,3 +35,14 @@ def test_flags_override_the_recipe_and_the_network():
     assert (settings.epochs, settings.flip, config.width, config.multiplier) == (7, False, 1.5, 2)
     _, config = new_settings({"options": {"successive": "False", "groups": "2"}}, None)
     assert (config.successive, config.groups) == (False, 2)
+
+
+def test_the_recipe_for_fine_tuning():
+    flags = {"model": "timm:test_efficientnet", "dataset": ".", "pretrained": True}
+    s, _ = new_settings(flags, None)
+    assert (s.optimizer, s.epochs, s.batch_size, s.min_crop) == ("adamw", 10, 32, 0.5)
+    rates = [s.learning_rate(step / 100, 1 / 100) for step in range(100)]
+    assert rates[0] == pytest.approx(1e-4) and rates[50] == pytest.approx(5e-4)
+    assert rates[:10] == sorted(rates[:10]) and rates[9:] == sorted(rates[9:], reverse=True)
+    assert new_settings(flags | {"head_only": True}, None)[0].lr == 1e-2
+    assert new_settings(flags | {"model": "timm:test_convnext"}, None)[0].lr == 1e-4

@@ -24,6 +24,7 @@ RUN_FORMAT_1 = Path(__file__).parents[1] / "models/run_format_1"
 AS_IS = ImagePreprocessing(32, False, (0.0,) * 3, (1.0,) * 3)
 TINY_OPTIONS = ["widths=6,12", "repeats=1,1", "strides=1,2", "stem_width=6", "input_size=8"]
 TINY = [*(f"--option={option}" for option in TINY_OPTIONS), "--device=cpu"]
+TINY_TIMM = ["--model=timm:test_efficientnet", "--option=input_size=32", "--device=cpu"]
 COLOURS = {"blue": (30, 40, 220), "green": (30, 200, 40), "red": (220, 40, 30)}
 
 
@@ -41,6 +42,13 @@ def train(tmp_path):
     """The arguments of a short run."""
     pictures = write_pictures(tmp_path / "pictures")
     return ["train", *TINY, "--dataset", pictures, "--epochs=3", "--batch-size=8", "--pad=1"]
+
+
+@pytest.fixture
+def fine_tune(tmp_path):
+    """The arguments of a short run of one of timm's networks, unfused to spare the captures."""
+    pictures = write_pictures(tmp_path / "pictures")
+    return ["train", *TINY_TIMM, "--dataset", pictures, "--epochs=1", "--no-fused"]
 
 
 def invoke(*arguments, status=0):

@@ -98,7 +98,7 @@ def test_pillows_own_size_limit_is_left_alone(tmp_path, monkeypatch):
 def test_images_are_decoded_together_only_while_their_pixels_fit(tmp_path, monkeypatch):
     picture().save(tmp_path / "small.png")
     monkeypatch.setattr(decoding, "MAX_PIXELS", 2 * 32 * 32 + 1)
-    resized, pair, under_way, counts = decoding._resized, threading.Barrier(2), [], []
+    resized, pair, under_way, counts = decoding._shown, threading.Barrier(2), [], []
 
     def in_pairs(*arguments):
         under_way.append(arguments)
@@ -108,7 +108,7 @@ def test_images_are_decoded_together_only_while_their_pixels_fit(tmp_path, monke
         under_way.pop()
         return resized(*arguments)
 
-    monkeypatch.setattr(decoding, "_resized", in_pairs)
+    monkeypatch.setattr(decoding, "_shown", in_pairs)
     pixels = decoding.read_images([tmp_path / "small.png"] * 8, 32, deep.FULL_RANGE)
     assert max(counts) == 2
     np.testing.assert_array_equal(pixels[7, 0], picture())

@@ -1,0 +1,160 @@
+"""timm's and torchvision's networks, which ``timm:NAME`` and ``torchvision:NAME`` name.
+
+Both libraries are optional and slow to import, so each is imported where it is used.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from .errors import is_out_of_memory, unknown_name
+from .network import NetworkConfig, batch_norms
+
+RECIPE = {
+    "optimizer": "adamw",
+    "epochs": 10,
+    "batch_size": 32,
+    "lr": 1e-3,
+    "warmup": 0.1,
+    "weight_decay": 0.01,
+    "nesterov": False,
+    "pad": 0,
+    "min_crop": 0.5,
+}
+LR_WITHOUT_BATCH_NORM = 1e-4
+LR_OF_HEAD_ALONE = 1e-2
+
+
+class Published(NamedTuple):
+    """How a network's published weights take an image."""
+
+    size: int
+    crop_fraction: float
+    """Of the resized image's shorter side."""
+    squash: bool
+    interpolation: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LibraryConfig(NetworkConfig):
+    name: str = field(metadata={"fixed": True})
+    num_classes: int = 1000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.in_channels != 3:
+            raise ValueError(f"{self.name} takes in_channels 3, which serves grey images too")
+        self.published()  # Refuses a name that the library lacks.
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        return cls(name=name, input_size=cls(name=name).published().size)
+
+    @abc.abstractmethod
+    def published(self) -> Published: ...
+
+    @abc.abstractmethod
+    def _pretrained(self) -> nn.Module: ...
+
+    def pretrained_weights(self) -> dict[str, Tensor]:
+        """From the library's cache, or else downloaded by it."""
+        try:
+            return dict(self._pretrained().state_dict())
+        except Exception as error:  # Each hub client has errors of its own.
+            if is_out_of_memory(error):
+                raise
+            cause = str(error).strip().partition("\n")[0]
+            raise OSError(
+                f"cannot get the pretrained weights of {self.name}: {cause}\n"
+                "Without a connection, give a file of its weights to --init."
+            ) from error
+
+    def check_runs(self) -> None:
+        """Some of these networks take one size only, and most have a least size."""
+        try:
+            with torch.no_grad():
+                self.build().eval()(torch.zeros(1, *self.input_shape))
+        except (AssertionError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise ValueError(
+                f"{self.name} cannot take input_size {self.input_size}; "
+                f"its own is {self.published().size}: {error}"
+            ) from error
+
+    def recipe(self) -> dict[str, Any]:
+        """Transformers and ConvNeXts lose what they have learnt at a rate that suits the others."""
+        with torch.random.fork_rng(devices=[]):
+            return RECIPE | ({} if batch_norms(self.build()) else {"lr": LR_WITHOUT_BATCH_NORM})
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimmConfig(LibraryConfig):
+    def _entry(self) -> Any:
+        import timm
+
+        # Only names in its registry: timm would fetch "hf-hub:NAME" whenever a checkpoint opened.
+        if timm.is_model(self.name):
+            with contextlib.suppress(RuntimeError):  # For a tag that it lacks.
+                return timm.models.get_pretrained_cfg(self.name) or timm.models.PretrainedCfg()
+        valid = timm.list_models() + timm.list_models(include_tags=True)
+        raise unknown_name("timm model", self.name, valid, listing="timm.list_models()")
+
+    def published(self) -> Published:
+        entry = self._entry()
+        fraction, squash = min(entry.crop_pct, 1.0), entry.crop_mode != "center"
+        mean, std = tuple(entry.mean), tuple(entry.std)
+        return Published(entry.input_size[-1], fraction, squash, entry.interpolation, mean, std)
+
+    def _create(self, pretrained: bool) -> nn.Module:
+        import timm
+
+        size = self.input_shape[1:] if self._entry().fixed_input_size else None
+        return timm.create_model(self.name, pretrained, num_classes=self.num_classes, img_size=size)
+
+    def build(self) -> nn.Module:
+        return self._create(pretrained=False)
+
+    def _pretrained(self) -> nn.Module:
+        return self._create(pretrained=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchvisionConfig(LibraryConfig):
+    def published(self) -> Published:
+        from torchvision import models
+
+        if self.name not in (valid := models.list_models(models)):
+            listing = "torchvision.models.list_models()"
+            raise unknown_name("torchvision classifier", self.name, valid, listing)
+        steps = models.get_model_weights(self.name).DEFAULT.transforms()
+        (size,), (resized,) = steps.crop_size, steps.resize_size
+        mean, std = tuple(steps.mean), tuple(steps.std)
+        return Published(size, size / resized, False, steps.interpolation.value, mean, std)
+
+    def build(self) -> nn.Module:
+        from torchvision import models
+
+        # What torchvision sets when it loads weights, less the auxiliary heads.
+        options: dict[str, Any] = {}
+        if self.name in ("googlenet", "inception_v3"):
+            options = {"aux_logits": False, "transform_input": True, "init_weights": True}
+        elif self.name.startswith("vit_"):
+            options = {"image_size": self.input_size}
+        return models.get_model(self.name, num_classes=self.num_classes, **options)
+
+    def _pretrained(self) -> nn.Module:
+        from torchvision import models
+
+        return models.get_model(self.name, weights="DEFAULT")
+
+
+LIBRARIES: dict[str, type[LibraryConfig]] = {"timm": TimmConfig, "torchvision": TorchvisionConfig}
