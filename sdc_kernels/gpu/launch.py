@@ -7,6 +7,7 @@ specialised, so the batch size causes no compilation.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -93,23 +94,15 @@ class Variant(NamedTuple):
         return compiled
 
 
-def _binder(node: Any) -> Callable[[Sequence[int]], Any] | None:
-    """A function from the tensors' addresses to this argument, or None if it never changes."""
+def _expression(node: Any) -> str:
+    """Python that makes an argument from ``addresses``. The launcher skips constants unread."""
+    if isinstance(node, tuple):
+        return f"({''.join(f'{_expression(child)},' for child in node)})"
     if isinstance(node, Buffer):
-        slot, offset = node.slot, node.offset
-        assert slot is not None
-        return lambda addresses: addresses[slot] + offset
-    if not isinstance(node, tuple):
-        return None
-    moving = [(i, bind) for i, child in enumerate(node) if (bind := _binder(child))]
-
-    def bind_tuple(addresses: Sequence[int]) -> tuple[Any, ...]:
-        bound = list(node)
-        for index, bind in moving:
-            bound[index] = bind(addresses)
-        return tuple(bound)
-
-    return bind_tuple if moving else None
+        return f"addresses[{node.slot}]" + (f"+{node.offset}" if node.offset else "")
+    if isinstance(node, Tensor):
+        return str(node.data_ptr())
+    return "None" if isinstance(node, tl.constexpr) else repr(node)
 
 
 class Launch:
@@ -135,10 +128,12 @@ class Launch:
         return Variant(self.kernel, types, tuple(constants), tuple(divisors))
 
     def binder(self) -> Callable[[Sequence[int]], Any]:
-        """A function from the tensors' addresses to the compiled kernel's arguments."""
-        bind = _binder(_map_leaves(_address_if_fixed, self.arguments))
-        assert bind is not None
-        return bind
+        """A function from the tensors' addresses to the compiled kernel's arguments.
+
+        It is one expression, since walking the tuples would take longer than the launch itself.
+        """
+        source = f"lambda addresses: {_expression(self.arguments)}"
+        return eval(source, {"inf": math.inf, "nan": math.nan})
 
     def interpret(self, tensors: Sequence[Tensor]) -> None:
         def resolve(leaf: Any) -> Any:
@@ -147,7 +142,3 @@ class Launch:
             return int(leaf) if isinstance(leaf, Area) else leaf
 
         self.kernel[self.grid](*_map_leaves(resolve, self.arguments))
-
-
-def _address_if_fixed(leaf: Any) -> Any:
-    return leaf.data_ptr() if isinstance(leaf, Tensor) else leaf

@@ -38,7 +38,7 @@ class Program:
         self.fresh, self.device = plan.fresh, device
 
     @functools.cached_property
-    def _steps(self) -> list[tuple[Callable[..., None], Callable[[Sequence[int]], Any]]]:
+    def _steps(self) -> list[tuple[Callable[..., None], tuple[Any, ...], Callable[..., Any]]]:
         variants = [launch.variant() for launch in self.launches]
         missing = [v for v in dict.fromkeys(variants) if (self.device, v) not in _compiled]
         target = triton_private.current_target()
@@ -46,7 +46,10 @@ class Program:
             kernels = pool.map(lambda variant: variant.compile(target), missing)
             _compiled.update(zip([(self.device, v) for v in missing], kernels, strict=True))
         return [
-            (_compiled[self.device, variant][launch.grid], launch.binder())
+            (
+                *triton_private.launcher(_compiled[self.device, variant], launch.grid),
+                launch.binder(),
+            )
             for launch, variant in zip(self.launches, variants, strict=True)
         ]
 
@@ -65,5 +68,5 @@ class Program:
     def enqueue(self, tensors: Sequence[Tensor]) -> None:
         addresses = [tensor.data_ptr() for tensor in tensors]
         stream = triton_private.current_stream(self.device.index)
-        for kernel, bind in self._steps:
-            kernel(*bind(addresses), stream=stream)
+        for start, settings, bind in self._steps:
+            start(stream, *settings, *bind(addresses))

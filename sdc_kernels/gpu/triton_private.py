@@ -5,6 +5,7 @@ Each is looked up when it is used, so that a test can say which one a new releas
 
 from __future__ import annotations
 
+import functools
 import re
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
@@ -52,6 +53,15 @@ def compile_kernel(
     hints = {path: [["tt.divisibility", divisor]] for path, divisor in divisors.items()}
     source = triton.compiler.ASTSource(kernel, signature, constants, hints)
     return triton.compiler.compile(source, target, options)
+
+
+def launcher(compiled: Any, grid: Sequence[int]) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """A function and settings, to be called as ``function(stream, *settings, *arguments)``.
+
+    It leaves out the launch hooks of ``compiled[grid]``, which only Triton's own profiler uses.
+    """
+    function = functools.partial(compiled.run, *grid)  # This also loads the kernel.
+    return function, (compiled.function, compiled.packed_metadata, None, None, None)
 
 
 def is_nvidia(target: Any) -> bool:

@@ -24,6 +24,8 @@ def test_compiled_kernels_get_the_addresses_that_the_interpreter_gets():
         for (path, leaf), found in zip(leaves(launch.arguments), leaves(bound), strict=True):
             if isinstance(leaf, Buffer):
                 leaf = view(leaf, tensors)
+            elif isinstance(leaf, tl.constexpr):
+                leaf = None
             assert found == (path, leaf.data_ptr() if isinstance(leaf, torch.Tensor) else leaf)
 
 

@@ -16,9 +16,11 @@ MEMBERS = [
     ("triton.backends.compiler.GPUTarget", "backend"),
     ("triton.backends.driver.GPUDriver", "get_current_stream"),
     ("triton.backends.driver.GPUDriver", "get_current_target"),
-    ("triton.compiler.CompiledKernel", "__getitem__"),
+    ("triton.compiler.CompiledKernel", "function"),
     ("triton.compiler.CompiledKernel", "metadata_group"),
     ("triton.compiler.CompiledKernel", "name"),
+    ("triton.compiler.CompiledKernel", "packed_metadata"),
+    ("triton.compiler.CompiledKernel", "run"),
     ("triton.runtime:driver", "active"),
     ("triton.runtime.jit.JITFunction", "arg_names"),
 ]
