@@ -18,6 +18,8 @@ from .operands import Recent, all_in_memory, are_ordinary, in_memory
 
 _MODULES = {"cpu": "..cpu.executor", "triton": "..gpu.executor"}
 BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
+ON_TRIAL = {"triton"}
+"""Those that must pass a trial on first use, unless they are forced."""
 BACKENDS = (*_MODULES, "reference")
 
 
@@ -112,6 +114,7 @@ class Choice(NamedTuple):
     """None stands for plain PyTorch."""
     reason: str
     """What the executor runs on, or why there is none."""
+    needs_trial: bool = False
 
 
 class _Forced(threading.local):
@@ -157,15 +160,16 @@ def choose(call: Call) -> Choice:
     executor = load(name)
     setting = executor.setting() if executor else None
     key = "choice", name, forced, setting
-    choice = call.plans.get(key) or call.plans.setdefault(key, _ask(executor, call, setting))
+    choice = call.plans.get(key) or call.plans.setdefault(key, _ask(name, call, setting))
     if forced and choice.executor is None:
         raise RuntimeError(f"the {forced} back end cannot run this chain: {choice.reason}")
     return choice
 
 
-def _ask(executor: Executor | None, call: Call, setting: Hashable) -> Choice:
-    if executor is None:
+def _ask(name: str, call: Call, setting: Hashable) -> Choice:
+    if (executor := load(name)) is None:
         return Choice(None, "Triton is not installed")
     if reason := executor.cannot_serve(call) or (not _forced.name and executor.would_lose(call)):
         return Choice(None, reason)
-    return Choice(CheckedKernels(executor, setting), executor.describe())
+    needs_trial = name in ON_TRIAL and not _forced.name
+    return Choice(CheckedKernels(executor, setting), executor.describe(), needs_trial)

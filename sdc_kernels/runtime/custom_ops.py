@@ -20,6 +20,7 @@ from ..chain.ops import Activation, Chain, Link, Norm, Op
 from ..chain.shapes import Shape
 from ..torch_private import hint_of, unknown_size
 from .backends import BY_DEVICE, CheckedKernels, Choice, Kernels, choose, forced_backend, load
+from .trial.verdicts import after_trial
 
 _CLASSES = {cls.__name__: cls for cls in (Chain, Link, Norm, *typing.get_args(Op))}
 
@@ -154,9 +155,11 @@ class CustomOpKernels:
         return [next(grads) if needed else None for needed in call.needs_grad]
 
 
-def choose_traced(call: Call) -> Choice:
+def choose_traced(call: Call, operands: Sequence[Tensor]) -> Choice:
     """Decides once, on the sizes that the compiler first saw."""
     hints = tuple(Shape(*map(hint_of, shape)) for shape in call.shapes)
-    kernels, reason = choose(dataclasses.replace(call, shapes=hints, plans={}))
-    backend = kernels and (forced_backend() or BY_DEVICE[call.device.type])
-    return Choice(CustomOpKernels(call, backend) if backend else None, reason)
+    choice = choose(first := dataclasses.replace(call, shapes=hints, plans={}))
+    if choice.needs_trial:
+        choice = after_trial(choice, first, operands)
+    backend = choice.executor and (forced_backend() or BY_DEVICE[call.device.type])
+    return Choice(CustomOpKernels(call, backend) if backend else None, choice.reason)

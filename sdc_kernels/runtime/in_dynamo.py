@@ -11,8 +11,9 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ..chain.ops import Chain
 from ..torch_private import is_traced
-from .autograd import describe_operands, run_call, run_chain
+from .autograd import describe_operands, run_chain
 from .custom_ops import choose_traced, decode, encode
+from .function import run_call
 from .statistics import Running
 
 
@@ -24,7 +25,7 @@ def _whole_chain(text: str, operands: list[Tensor], fields: list[Any]) -> tuple[
     if not all(map(is_traced, operands)) or torch.compiler.is_exporting():
         return nothing, *run_chain(chain, operands, norms)
     call = describe_operands(chain, operands)
-    kernels = choose_traced(call).executor
+    kernels = choose_traced(call, operands).executor
     outputs = run_call(call, kernels, operands, norms)
     # Dynamo must see the tensor whose size is unknown, though nothing reads it.
     return getattr(kernels, "saved", nothing), *outputs

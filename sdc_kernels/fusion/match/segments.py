@@ -10,9 +10,10 @@ from torch import Tensor, fx, nn
 from ...chain.call import Call
 from ...chain.ops import Slot
 from ...chain.order import Order, in_order, order_of
-from ...runtime.autograd import choose_for, describe_operands, run_call
+from ...runtime.autograd import choose_for, describe_operands
 from ...runtime.backends import Choice, forced_backend
 from ...runtime.folding import FrozenChain
+from ...runtime.function import run_call
 from ...runtime.operands import are_ordinary
 from ...runtime.statistics import Running, reads_what_it_updates
 from ...torch_private import is_traced
@@ -64,7 +65,8 @@ class Segment:
             return None
         norms = rest and list(map(Running, rest[0::3], rest[1::3], rest[2::3], self._momenta))
         obstacle = (norms or self._overwrites) and self._obstacle(call, operands, norms)
-        kernels, self.outcome = Choice(None, obstacle) if obstacle else choose_for(call, operands)
+        choice = Choice(None, obstacle) if obstacle else choose_for(call, operands, self, rest)
+        kernels, self.outcome, _ = choice
         self.fused = kernels is not None
         if obstacle or not (self.fused or call.frozen or forced_backend() == "reference"):
             return None

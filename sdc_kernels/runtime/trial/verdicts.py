@@ -1,0 +1,177 @@
+"""When a call needs a trial, what is remembered of one, and what follows from it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, cast
+
+import torch
+from torch import Tensor
+
+from ...chain.call import Call, is_channels_last
+from ..backends import CheckedKernels, Choice
+from ..measuring import summary
+from . import device, records
+from .examination import Bounds, Broken, Examination, Wrong, plain_bytes
+from .samples import Situation, alignments
+from .steps import Forward
+
+MARGIN = 1.05
+"""Plain PyTorch takes more memory, so it must be this much faster to be kept."""
+
+
+class Source(Protocol):
+    @property
+    def plain(self) -> Callable[..., Sequence[Tensor]]:
+        """Makes the calls that the user wrote."""
+
+
+class Verdict(NamedTuple):
+    """Why a call runs in plain PyTorch. Empty if it does not."""
+
+    trouble: str = ""
+    """What users are warned of, once for each kind."""
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return ": ".join(filter(None, self))
+
+
+_WRONG = "the kernels gave wrong results in their trial"
+_BROKEN = "the kernels failed to build or run"
+_UNTRIED = "the kernels could not be checked"
+_CAPTURING = Verdict("the kernels cannot be tried during CUDA graph capture", "run one step first")
+
+_lock = threading.Lock()
+_checked: dict[str, Bounds | Verdict] = {}
+_verdicts: dict[str, Verdict] = {}
+"""None changes once it is given, since a checkpoint's recomputation must take the same way."""
+_warned: set[str] = set()
+
+
+def _is_deterministic() -> bool:
+    return torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+
+
+class _Trial:
+    def __init__(self, choice: Choice, situation: Situation, as_written: Forward | None) -> None:
+        self.kernels = cast(CheckedKernels, choice.executor)
+        self.situation, self.as_written = situation, as_written
+        call, chain = situation.call, situation.call.chain
+        where = device.model_of(call.device), choice.reason, self.kernels.setting
+        what = chain, [s.channels for s in call.shapes], call.needs_grad, call.frozen
+        self.check_key = records.key_of(where, what, situation[1:], alignments(call.shapes))
+        self.races = not _is_deterministic()
+        # Sizes within a factor of two share a race.
+        size = call.shapes[0].batch.bit_length(), math.prod(call.shapes[0]).bit_length()
+        peer = as_written is not None, torch.backends.cudnn.benchmark
+        self.race_key = records.key_of(self.check_key, size, self.races, peer)
+
+    def hold(self) -> Verdict:
+        exam = Examination(self.situation, self.kernels)
+        try:
+            if self.check_key not in _checked:
+                _checked[self.check_key] = self._check(exam)
+            checked = _checked[self.check_key]
+            return checked if isinstance(checked, Verdict) else self._race(exam, checked)
+        except Wrong as error:
+            verdict = Verdict(_WRONG, str(error))
+            records.write(self.check_key, list(verdict))
+        except Exception as error:
+            detail = str(error) if isinstance(error, Broken) else summary(error)
+            if device.is_lost(exam.device):
+                records.write(self.check_key, [_BROKEN, detail])
+                raise RuntimeError(
+                    "a GPU fault in the trial of sdc_kernels' kernels has left CUDA unusable in "
+                    "this process. Start again: that chain will then run in plain PyTorch"
+                ) from error
+            if not isinstance(error, Broken):
+                return Verdict(_UNTRIED, detail)  # As for lack of memory. Another size may do.
+            verdict = Verdict(_BROKEN, detail)
+        _checked[self.check_key] = verdict
+        return verdict
+
+    def _check(self, exam: Examination) -> Bounds | Verdict:
+        if isinstance(found := records.read(self.check_key), list):
+            return Verdict(*found)
+        if found:
+            exam.build()
+            return found
+        bounds = exam.check()
+        # A fault that another process has seen meanwhile outweighs our pass.
+        if (found := records.read(self.check_key)) is None:
+            records.write(self.check_key, bounds)
+        return Verdict(*found) if isinstance(found, list) else bounds
+
+    def _race(self, exam: Examination, bounds: Bounds) -> Verdict:
+        if not self.races:
+            return Verdict()
+        if (seconds := records.read(self.race_key)) is None:
+            if 2 * plain_bytes(self.situation.call) > device.free_bytes(exam.device):
+                return Verdict()
+            try:
+                seconds = exam.race(bounds, self.as_written)
+            except (
+                RuntimeError,
+                MemoryError,
+            ):  # Out of memory, which cuDNN reports in its own way.
+                if device.is_lost(exam.device):
+                    raise
+                return Verdict()
+            # The first to finish decides, so that the ranks of a job agree.
+            seconds = records.read(self.race_key) or seconds
+            records.write(self.race_key, seconds)
+        gain = seconds[0] / seconds[1]
+        return Verdict(detail=f"plain PyTorch was {gain:.1f}x as fast in a trial" * (gain > MARGIN))
+
+
+def _on_copies(source: Source, rest: Sequence[Any]) -> Forward:
+    """The original calls update running statistics, which are among the rest of their arguments."""
+
+    @functools.cache
+    def copies() -> list[Any]:
+        return [x.detach().clone() if isinstance(x, Tensor) else x for x in rest]
+
+    return lambda operands: source.plain(*operands, *copies())
+
+
+def _verdict(trial: _Trial) -> Verdict:
+    place = trial.situation.call.device
+    if trial.race_key not in _verdicts:
+        if device.is_capturing(place):
+            return _CAPTURING
+        with _lock:  # Two races at once would spoil each other.
+            if trial.race_key not in _verdicts:
+                _verdicts[trial.race_key] = device.run_apart(place, trial.hold)
+    return _verdicts[trial.race_key]
+
+
+def after_trial(
+    choice: Choice,
+    call: Call,
+    operands: Sequence[Tensor],
+    source: Source | None = None,
+    rest: Sequence[Any] = (),
+) -> Choice:
+    """The choice if its kernels are right and no slower here, and otherwise plain PyTorch.
+
+    Only the operands' dtypes and layouts are read.
+    """
+    layouts = [bool(is_channels_last(x)) for x in operands[1 : call.chain.inputs]]
+    key: Any = "trial", choice.executor, _is_deterministic(), *layouts
+    if known := call.plans.get(key):
+        return known
+    as_written = _on_copies(source, rest) if source and not call.frozen else None
+    verdict = _verdict(_Trial(choice, Situation.of(call, operands), as_written))
+    final = Choice(None, str(verdict)) if any(verdict) else choice._replace(needs_trial=False)
+    if verdict is not _CAPTURING:
+        call.plans[key] = final
+    if verdict.trouble and verdict.trouble not in _warned:
+        _warned.add(verdict.trouble)
+        advice = "sdc_kernels.explain(model, example) names the parts"
+        warnings.warn(f"running in plain PyTorch, since {verdict}. {advice}", stacklevel=1)
+    return final
