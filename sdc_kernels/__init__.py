@@ -2,6 +2,7 @@
 
 from . import functional
 from .blocks import DPDBlock, PSDBlock, SdcBlock
+from .comparing import compare
 from .cpu.pool import release_workspace
 from .fusion import explain, freeze, fuse, unfuse
 from .layers import DepthwiseConv2d, ReorderGroupConv1x1, SuccessiveDepthwiseConv2d
@@ -15,6 +16,7 @@ __all__ = [
     "ReorderGroupConv1x1",
     "SdcBlock",
     "SuccessiveDepthwiseConv2d",
+    "compare",
     "explain",
     "freeze",
     "functional",

@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.distributions import Distribution
-from torch.utils import _device, _pytree
+from torch.utils import _device, _python_dispatch, _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -84,6 +84,27 @@ def has_modes() -> bool:
             for mode in torch.overrides._get_current_function_mode_stack()
         )
     )
+
+
+DispatchMode = _python_dispatch.TorchDispatchMode
+
+
+def cpu_allocations(work: Callable[[], Any]) -> list[int]:
+    """The bytes that each tensor on this thread takes or, if negative, returns, in order.
+
+    The public profiler would print to stderr, and look for GPUs.
+    """
+    profiler = torch._C._profiler
+    flags = False, True, False, False, False  # Memory alone.
+    extras = profiler._ExperimentalConfig()
+    torch.autograd._enable_profiler_legacy(
+        profiler.ProfilerConfig(profiler.ProfilerState.CPU, *flags, extras)
+    )
+    try:
+        work()
+    finally:
+        threads = torch.autograd._disable_profiler_legacy()
+    return [event.cpu_memory_usage() for events in threads for event in events]
 
 
 # Modules

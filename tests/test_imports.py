@@ -14,7 +14,7 @@ LAYERS = [
     {"cpu", "gpu"},
     {"runtime"},
     {"fusion"},
-    {"blocks", "functional", "layers", "reorder"},
+    {"blocks", "comparing", "functional", "layers", "reorder"},
 ]
 LAYER_OF = {name: index for index, names in enumerate(LAYERS) for name in names}
 MODULES = {
