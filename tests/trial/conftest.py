@@ -58,8 +58,8 @@ def restart(monkeypatch, tmp_path):
     """Forgets all that is not on disk, as a new process would."""
 
     def restart():
-        for name, empty in ("_checked", {}), ("_verdicts", {}), ("_warned", set()):
-            monkeypatch.setattr(verdicts, name, empty)
+        for name in "_checked", "_raced", "_verdicts", "_warned":
+            monkeypatch.setattr(verdicts, name, type(getattr(verdicts, name))())
 
     monkeypatch.setenv("SDC_KERNELS_CACHE", str(tmp_path / "cache"))
     restart()

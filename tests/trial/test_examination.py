@@ -13,7 +13,7 @@ from sdc_kernels.chain.ops import Chain, Conv, Link
 from sdc_kernels.runtime.backends import CheckedKernels, load
 from sdc_kernels.runtime.trial import samples
 from sdc_kernels.runtime.trial.examination import Broken, Examination, Wrong
-from sdc_kernels.runtime.trial.samples import Situation, alignments, few_images
+from sdc_kernels.runtime.trial.samples import Situation, few_images, kinds_of_maps
 
 PRECISIONS = {"fp32": None, "tf32": None, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -117,4 +117,4 @@ def test_large_images_are_cropped_to_the_same_alignment(size):
     real = Situation.of(describe_call(chain, operands), operands)
     small = few_images(real).call.shapes
     assert sum(map(math.prod, small)) <= samples.MOST_ELEMENTS
-    assert alignments(small) == alignments(real.call.shapes)
+    assert kinds_of_maps(chain, small) == kinds_of_maps(chain, real.call.shapes)

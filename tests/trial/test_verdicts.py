@@ -112,6 +112,16 @@ def test_a_size_twice_as_large_is_raced_but_not_checked_again(rigged):
     assert outcome() == "Rigged 1.0"
 
 
+def test_ever_new_sizes_take_few_checks(rigged, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    model = sk.fuse(nn.Sequential(*(nn.Conv2d(2, 2, 3, 2, 1, groups=2) for _ in range(4))))
+    with torch.no_grad():
+        for height in range(300, 428):
+            model(torch.zeros(5, 2, height, 1))
+    # Five maps have five kinds of height each, and a check takes two samples.
+    assert 5 <= rigged.batches.count(4) / 2 <= 5 * 5
+
+
 def test_deterministic_algorithms_skip_the_race_but_not_the_check(rigged, monkeypatch):
     rigged.time = 3
     assert "as fast" in outcome()

@@ -18,7 +18,7 @@ from .steps import GRADIENT, Forward, Results, Step, Yardstick
 
 RACE_SECONDS = 0.2
 GROSS_ERROR = 0.05
-"""At the real size there is no float64 to judge by, so less than this is never a fault."""
+"""Less than this is never a fault where plain PyTorch's own error is unknown or a poor guide."""
 OUT_OF_MEMORY = torch.OutOfMemoryError, MemoryError
 
 Bounds = dict[str, float]
@@ -60,7 +60,7 @@ class Examination:
     def __init__(self, situation: Situation, kernels: Kernels) -> None:
         self.kernels, self.device = kernels, situation.call.device
         self.real, self.small = situation.with_shapes(situation.call.shapes), few_images(situation)
-        self.spreads = [CLEAR, WIDE] if situation.call.differentiable else [WIDE]
+        self.spreads = [CLEAR, WIDE] if situation.call.differentiable else [WIDE, CLEAR]
 
     @contextlib.contextmanager
     def _blaming_kernels(self) -> Iterator[None]:
@@ -108,6 +108,8 @@ class Examination:
             if not all(map(math.isfinite, plain.values())):
                 raise ArithmeticError("plain PyTorch overflows on the trial's operands")
             allowed = {n: allowed_error(e, eps, flips and GRADIENT in n) for n, e in plain.items()}
+            if flips and spread is WIDE:  # On a small map, one flip weighs more than usual.
+                allowed |= {n: max(e, GROSS_ERROR) for n, e in allowed.items() if GRADIENT in n}
             if spread is self.spreads[0]:
                 bounds.update(allowed)
             return _fault(exact.errors(fused), allowed)

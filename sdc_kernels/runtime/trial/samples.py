@@ -63,9 +63,18 @@ class Situation(NamedTuple):
         return self._replace(call=dataclasses.replace(self.call, shapes=shapes, plans={}))
 
 
-def alignments(shapes: Sequence[Shape]) -> list[tuple[int, int]]:
-    """What map sizes decide about a kernel's machine code."""
-    return [(math.gcd(w, ALIGNMENT), math.gcd(h * w, ALIGNMENT)) for _, _, h, w in shapes]
+def _kind_of(side: int) -> str:
+    return str(side) if side <= ALIGNMENT else f"{math.gcd(side, ALIGNMENT)}n"
+
+
+def kinds_of_maps(chain: Chain, shapes: Sequence[Shape]) -> frozenset[str]:
+    """What sizes may decide about machine code, for each value at which the maps' size is set."""
+    links = enumerate(chain.links, chain.inputs)
+    resized = [value for value, link in links if shapes[value][2:] != shapes[link.sources[0]][2:]]
+    return frozenset(
+        f"value {value} is {_kind_of(shapes[value].height)} by {_kind_of(shapes[value].width)}"
+        for value in (*range(chain.inputs), *resized)
+    )
 
 
 def _elements(shapes: Sequence[Shape]) -> int:
@@ -74,12 +83,13 @@ def _elements(shapes: Sequence[Shape]) -> int:
 
 def _cropped(chain: Chain, shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
     """Takes from every map all the multiples of 16 rows that the smallest can spare."""
-    lowest = min((shape.height for shape in shapes if shape.height > 1), default=2)
-    spare = (lowest - 2) // ALIGNMENT * ALIGNMENT
+    lowest = min((shape.height for shape in shapes if shape.height > 1), default=1)
+    spare = max((lowest - 1) // ALIGNMENT - 1, 0) * ALIGNMENT
     inputs = shapes[: chain.inputs]
     sizes = [s._replace(height=s.height - spare * round(s.height / lowest)) for s in inputs]
     with contextlib.suppress(ValueError):
-        if alignments(cropped := value_shapes(chain, sizes)) == alignments(shapes):
+        cropped = value_shapes(chain, sizes)
+        if kinds_of_maps(chain, cropped) == kinds_of_maps(chain, shapes):
             return cropped
     return shapes
 

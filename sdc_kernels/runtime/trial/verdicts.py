@@ -6,7 +6,7 @@ import functools
 import math
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
 import torch
@@ -17,7 +17,7 @@ from ..backends import CheckedKernels, Choice
 from ..measuring import summary
 from . import device, records
 from .examination import Bounds, Broken, Examination, Wrong, plain_bytes
-from .samples import Situation, alignments
+from .samples import FEW_IMAGES, Situation, kinds_of_maps
 from .steps import Forward
 
 MARGIN = 1.05
@@ -41,14 +41,28 @@ class Verdict(NamedTuple):
         return ": ".join(filter(None, self))
 
 
+class Passed(NamedTuple):
+    """A chain's checks so far. Each size counts by itself, which bounds how many there can be."""
+
+    sizes: frozenset[str]
+    bounds: Bounds
+
+    def merged(self, other: Passed) -> Passed:
+        bounds = {
+            name: max(bound, other.bounds.get(name, 0)) for name, bound in self.bounds.items()
+        }
+        return Passed(self.sizes | other.sizes, other.bounds | bounds)
+
+
 _WRONG = "the kernels gave wrong results in their trial"
 _BROKEN = "the kernels failed to build or run"
 _UNTRIED = "the kernels could not be checked"
 _CAPTURING = Verdict("the kernels cannot be tried during CUDA graph capture", "run one step first")
 
 _lock = threading.Lock()
-_checked: dict[str, Bounds | Verdict] = {}
-_verdicts: dict[str, Verdict] = {}
+_checked: dict[str, Passed | Verdict] = {}
+_raced: dict[str, Verdict] = {}
+_verdicts: dict[Hashable, Verdict] = {}
 """None changes once it is given, since a checkpoint's recomputation must take the same way."""
 _warned: set[str] = set()
 
@@ -64,7 +78,9 @@ class _Trial:
         call, chain = situation.call, situation.call.chain
         where = device.model_of(call.device), choice.reason, self.kernels.setting
         what = chain, [s.channels for s in call.shapes], call.needs_grad, call.frozen
-        self.check_key = records.key_of(where, what, situation[1:], alignments(call.shapes))
+        self.check_key = records.key_of(where, what, situation[1:])
+        images = f"{min(call.shapes[0].batch, FEW_IMAGES)} images"
+        self.sizes = kinds_of_maps(chain, call.shapes) | {images}
         self.races = not _is_deterministic()
         # Sizes within a factor of two share a race.
         size = call.shapes[0].batch.bit_length(), math.prod(call.shapes[0]).bit_length()
@@ -74,10 +90,12 @@ class _Trial:
     def hold(self) -> Verdict:
         exam = Examination(self.situation, self.kernels)
         try:
-            if self.check_key not in _checked:
-                _checked[self.check_key] = self._check(exam)
-            checked = _checked[self.check_key]
-            return checked if isinstance(checked, Verdict) else self._race(exam, checked)
+            checked = _checked[self.check_key] = self._check(exam)
+            if isinstance(checked, Verdict):
+                return checked
+            if self.race_key not in _raced:
+                _raced[self.race_key] = self._race(exam, checked.bounds)
+            return _raced[self.race_key]
         except Wrong as error:
             verdict = Verdict(_WRONG, str(error))
             records.write(self.check_key, list(verdict))
@@ -95,17 +113,28 @@ class _Trial:
         _checked[self.check_key] = verdict
         return verdict
 
-    def _check(self, exam: Examination) -> Bounds | Verdict:
-        if isinstance(found := records.read(self.check_key), list):
-            return Verdict(*found)
-        if found:
+    def _recorded(self) -> Passed | Verdict:
+        record = records.read(self.check_key) or {"sizes": [], "bounds": {}}
+        if isinstance(record, list):
+            return Verdict(*record)
+        return Passed(frozenset(record["sizes"]), record["bounds"])
+
+    def _check(self, exam: Examination) -> Passed | Verdict:
+        known = _checked.get(self.check_key, Passed(frozenset(), {}))
+        if isinstance(known, Verdict) or self.sizes <= known.sizes:
+            return known
+        if isinstance(recorded := self._recorded(), Verdict):
+            return recorded
+        if self.sizes <= recorded.sizes:
             exam.build()
-            return found
-        bounds = exam.check()
+            return known.merged(recorded)
+        passed = known.merged(Passed(self.sizes, exam.check()))
         # A fault that another process has seen meanwhile outweighs our pass.
-        if (found := records.read(self.check_key)) is None:
-            records.write(self.check_key, bounds)
-        return Verdict(*found) if isinstance(found, list) else bounds
+        if isinstance(recorded := self._recorded(), Verdict):
+            return recorded
+        passed = passed.merged(recorded)
+        records.write(self.check_key, {"sizes": sorted(passed.sizes), "bounds": passed.bounds})
+        return passed
 
     def _race(self, exam: Examination, bounds: Bounds) -> Verdict:
         if not self.races:
@@ -140,14 +169,14 @@ def _on_copies(source: Source, rest: Sequence[Any]) -> Forward:
 
 
 def _verdict(trial: _Trial) -> Verdict:
-    place = trial.situation.call.device
-    if trial.race_key not in _verdicts:
+    key, place = (trial.race_key, trial.sizes), trial.situation.call.device
+    if key not in _verdicts:
         if device.is_capturing(place):
             return _CAPTURING
         with _lock:  # Two races at once would spoil each other.
-            if trial.race_key not in _verdicts:
-                _verdicts[trial.race_key] = device.run_apart(place, trial.hold)
-    return _verdicts[trial.race_key]
+            if key not in _verdicts:
+                _verdicts[key] = device.run_apart(place, trial.hold)
+    return _verdicts[key]
 
 
 def after_trial(
