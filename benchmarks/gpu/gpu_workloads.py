@@ -117,14 +117,14 @@ def _ops(sizes: list[tuple[int, int, int]], dtypes: list[str]) -> list[Workload]
 
 
 CIFAR, IMAGENET = (3, 32, 32), (3, 224, 224)
+_OP_SIZES = [(128, 144, 32), (128, 432, 8), (32, 108, 56)]
 WORKLOADS = [
-    *(
-        Workload("train", "sdcnet_s", (batch, *CIFAR), dtype, 2.0, 2.5)
-        for batch in (128, 1024)
-        for dtype in DTYPES
-    ),
-    *_ops([(128, 144, 32), (128, 432, 8), (32, 108, 56)], list(DTYPES)),
+    *(Workload("train", "sdcnet_s", (128, *CIFAR), dtype, 2.0, 2.5) for dtype in ("bf16", "fp32")),
     Workload("train", "mobilenet_v2", (32, *IMAGENET), speed_target=1.5, memory_target=2.0),
+    Workload("train", "sdcnet_s", (1024, *CIFAR), "bf16", 2.0, 2.5),
+    *_ops(_OP_SIZES, ["bf16"]),
+    Workload("train", "sdcnet_s", (1024, *CIFAR), "fp32", 2.0, 2.5),
+    *_ops(_OP_SIZES, ["fp32"]),
     *(
         Workload("train", name, (128, *CIFAR), speed_target=2.0)
         for name in ("sdcnet_m", "sdcnet_l", "dpdnet")
@@ -137,6 +137,7 @@ WORKLOADS = [
     Workload("freeze", "sdcnet_s", (100, *CIFAR), "fp32"),
     Workload("freeze", "mobilenet_v2", (32, *IMAGENET), "fp32"),
 ]
+"""In order of importance, but with the two that take the most memory kept apart."""
 
 _TINY = ("widths", (6,)), ("repeats", (1,)), ("strides", (1,)), ("stem_width", 6)
 REHEARSAL = [

@@ -20,6 +20,7 @@ def test_rehearsal_checks_and_times_every_kind_of_workload(tmp_path):
     for sides in results.values():
         assert sides["ours"]["correct"]
         assert all("ms" in sides[side] for side in ("ours", "eager", "compiled")), sides
+    assert "trial s" in next(iter(results.values()))["ours"]
 
 
 def test_sdcnet_s_trains_in_under_two_fifths_of_eagers_memory(monkeypatch):
