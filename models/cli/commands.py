@@ -33,6 +33,7 @@ class _Commands(click.Group):
             sys.stdout.reconfigure(errors="backslashreplace")  # For names that it cannot encode.
         # Pillow warns of malformed tags, which do no harm, and of sizes within our own limit.
         warnings.filterwarnings("ignore", module=r"PIL\.")
+        warnings.filterwarnings("ignore", "nothing in this .* runs fused")  # The banner says so.
         try:
             return super().invoke(ctx)
         except BrokenPipeError:

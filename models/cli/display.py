@@ -15,6 +15,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
 from ..counting import count_weights
+from ..train.placement import layout_for
 
 if TYPE_CHECKING:
     from ..train.trainer import Trainer
@@ -83,7 +84,8 @@ def epoch_line(metrics: Mapping[str, float], epochs: int) -> str:
 def _back_end(trainer: Trainer) -> str:
     device = trainer.placement.device
     if not trainer.settings.fused:
-        return f"plain PyTorch on {device}, channels-last"
+        last = layout_for(trainer.model) == torch.channels_last
+        return f"plain PyTorch on {device}" + ", channels-last" * last
     chains = [part for part in trainer.explain() if part.convs]
     if fused := [chain for chain in chains if chain.fused]:
         convs = sum(isinstance(module, torch.nn.Conv2d) for module in trainer.model.modules())

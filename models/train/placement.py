@@ -14,6 +14,19 @@ from torch import Tensor, nn
 from ..data.split import Split
 
 T = TypeVar("T")
+CHANNELS_IN_A_VECTOR = 16
+
+
+def layout_for(model: nn.Module) -> torch.memory_format:
+    """Channels-last, unless that would crash PyTorch.
+
+    On a CPU, its weight gradient of a narrow, strided 1x1 conv writes out of bounds in that layout.
+    MobileOne starts with one.
+    """
+    convs = (module for module in model.modules() if isinstance(module, nn.Conv2d))
+    strided = (conv for conv in convs if conv.kernel_size == (1, 1) and conv.stride != (1, 1))
+    narrow = any(conv.weight.size(1) < CHANNELS_IN_A_VECTOR for conv in strided)
+    return torch.contiguous_format if narrow else torch.channels_last
 
 
 class Placement(NamedTuple):
@@ -23,15 +36,15 @@ class Placement(NamedTuple):
 
     def place_model(self, model: nn.Module, fused: bool) -> nn.Module:
         """PyTorch's own convolutions are fastest with their weights channels-last."""
-        layout = torch.contiguous_format if fused else torch.channels_last
+        layout = torch.contiguous_format if fused else layout_for(model)
         return model.to(self.device, memory_format=layout)  # type: ignore[call-overload]
 
-    def place(self, images: Tensor) -> Tensor:
-        return images.to(self.device).contiguous(memory_format=torch.channels_last)
+    def place(self, images: Tensor, model: nn.Module) -> Tensor:
+        return images.to(self.device).contiguous(memory_format=layout_for(model))
 
     def infer(self, model: nn.Module, images: Tensor) -> Tensor:
         with torch.no_grad():
-            return model(self.place(images)).cpu()
+            return model(self.place(images, model)).cpu()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value."""

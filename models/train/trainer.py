@@ -89,7 +89,7 @@ class Trainer:
         augmentation = Augmentation(settings.pad, settings.flip, generator, settings.min_crop)
         for samples in shares[:, placement.rank]:
             inputs, targets = self.data.splits["train"].batch(samples, augmentation)
-            yield placement.place(inputs), targets.to(placement.device)
+            yield placement.place(inputs, self.model), targets.to(placement.device)
 
     def _autocast(self) -> torch.autocast:
         dtype = AMP_DTYPES[self.settings.amp]

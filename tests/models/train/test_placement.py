@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from commands import TINY, metrics, run_json, write_pictures
+from sdc_models.train.placement import Placement
 
 
 def test_two_ranks_train_one_model_and_count_each_image_once(tmp_path):
@@ -32,3 +34,12 @@ def test_two_ranks_train_one_model_and_count_each_image_once(tmp_path):
         alone = run_json("eval", "run", "--split", split, "--device=cpu")
         assert result[f"{split}_count"] == alone["count"] == count
         assert result[f"{split}_loss"] == pytest.approx(alone["loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize(("channels", "last"), [(3, False), (15, False), (16, True)])
+def test_a_narrow_strided_1x1_conv_is_kept_from_the_layout_that_crashes_pytorch(channels, last):
+    placement = Placement(torch.device("cpu"))
+    layers = torch.nn.Conv2d(3, channels, 3), torch.nn.Conv2d(channels, 8, 1, stride=2)
+    model = placement.place_model(torch.nn.Sequential(*layers), fused=False)
+    images = placement.place(torch.ones(2, 3, 8, 8).to(memory_format=torch.channels_last), model)
+    assert model[0](images).is_contiguous(memory_format=torch.channels_last) == last
