@@ -91,7 +91,7 @@ class LibraryConfig(NetworkConfig):
             ) from error
 
     def recipe(self) -> dict[str, Any]:
-        """Transformers and ConvNeXts lose what they have learnt at a rate that suits the others."""
+        """Transformers and ConvNeXts, which have no BatchNorm, are tuned at a lower rate."""
         with torch.random.fork_rng(devices=[]):
             return RECIPE | ({} if batch_norms(self.build()) else {"lr": LR_WITHOUT_BATCH_NORM})
 

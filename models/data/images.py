@@ -74,7 +74,7 @@ class ImagePreprocessing:
         if self.grey and x.size(1) == 3:
             x = (x * torch.tensor([0.299, 0.587, 0.114]).view(3, 1, 1)).sum(1, keepdim=True)
         mean, std = torch.tensor([self.mean, self.std]).view(2, -1, 1, 1)
-        return (x - mean) / std
+        return (x - mean).div_(std)
 
 
 @dataclasses.dataclass
