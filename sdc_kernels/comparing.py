@@ -181,6 +181,8 @@ def _errors(found: Results, exact: Results) -> dict[str, float]:
 
 def _judge(fused: dict[str, float], plain: dict[str, float], eps: float) -> tuple[bool | None, str]:
     for name, error in fused.items():
+        if math.isinf(plain[name]):
+            return None, f"Plain PyTorch's {name} are not finite."
         if error > measuring.allowed_error(plain[name], eps, may_flip=name == "gradients"):
             return False, f"The fused {name} are further from float64 than rounding explains."
     if swamped := [name for name, error in fused.items() if error > SWAMPED]:

@@ -10,11 +10,12 @@ import threading
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
+import torch
 from torch import Tensor
 
 from ..chain import reference
-from ..chain.call import Call
-from .operands import Recent, all_in_memory, are_ordinary, in_memory
+from ..chain.call import Call, is_channels_last
+from .operands import Recent, all_in_memory, are_ordinary, in_layout, in_memory
 
 _MODULES = {"cpu": "..cpu.executor", "triton": "..gpu.executor"}
 BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
@@ -81,11 +82,25 @@ def _readable(call: Call, operands: Sequence[Tensor]) -> list[Tensor]:
     return [*map(in_memory, inputs), *tensors]
 
 
-class CheckedKernels:
-    """An executor's kernels, behind the checks that keep a null or short buffer from them."""
+def _as_tried(call: Call, value: int, grad: Tensor | None) -> Tensor:
+    dtype = call.dtypes[value]
+    if grad is None:
+        grad = torch.zeros((), dtype=dtype, device=call.device).expand(call.shapes[value])
+    is_alike = is_channels_last(grad) == call.channels_last
+    return grad if is_alike else in_layout(grad, dtype, call.channels_last)
 
-    def __init__(self, executor: Executor, setting: Hashable = None) -> None:
-        self.executor, self.setting = executor, setting
+
+class CheckedKernels:
+    """An executor's kernels, behind the checks that keep a null or short buffer from them.
+
+    ``as_tried`` gives them every output's gradient, in the call's layout, as their trial did.
+    Anything else would take kernels that it has not seen.
+    """
+
+    def __init__(
+        self, executor: Executor, setting: Hashable = None, as_tried: bool = False
+    ) -> None:
+        self.executor, self.setting, self.as_tried = executor, setting, as_tried
 
     def forward(
         self, call: Call, operands: Sequence[Tensor]
@@ -106,6 +121,8 @@ class CheckedKernels:
         statistics, saved = in_memory(statistics), in_memory(saved)
         operands = _readable(call, operands)
         grads = [None if grad is None else in_memory(grad) for grad in grad_outputs]
+        if self.as_tried:
+            grads = [_as_tried(call, *pair) for pair in zip(call.chain.outputs, grads, strict=True)]
         return self.executor.backward(call, operands, statistics, saved, grads)
 
 
@@ -172,4 +189,4 @@ def _ask(name: str, call: Call, setting: Hashable) -> Choice:
     if reason := executor.cannot_serve(call) or (not _forced.name and executor.would_lose(call)):
         return Choice(None, reason)
     needs_trial = name in ON_TRIAL and not _forced.name
-    return Choice(CheckedKernels(executor, setting), executor.describe(), needs_trial)
+    return Choice(CheckedKernels(executor, setting, needs_trial), executor.describe(), needs_trial)

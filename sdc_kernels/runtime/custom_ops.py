@@ -19,7 +19,16 @@ from ..chain.call import Call, autocast_dtype, checked_call, describe_call, is_c
 from ..chain.ops import Activation, Chain, Link, Norm, Op
 from ..chain.shapes import Shape
 from ..torch_private import hint_of, unknown_size
-from .backends import BY_DEVICE, CheckedKernels, Choice, Kernels, choose, forced_backend, load
+from .backends import (
+    BY_DEVICE,
+    ON_TRIAL,
+    CheckedKernels,
+    Choice,
+    Kernels,
+    choose,
+    forced_backend,
+    load,
+)
 from .trial.verdicts import after_trial
 
 _CLASSES = {cls.__name__: cls for cls in (Chain, Link, Norm, *typing.get_args(Op))}
@@ -61,7 +70,7 @@ def _prepare(
     reason = executor.cannot_serve(call) if executor else "it is not installed"
     if executor is None or reason:
         raise RuntimeError(f"the {backend} back end cannot run this compiled chain: {reason}")
-    return CheckedKernels(executor), call
+    return CheckedKernels(executor, as_tried=backend in ON_TRIAL), call
 
 
 @torch.library.custom_op("sdc_kernels::chain_forward", mutates_args=())
@@ -158,7 +167,10 @@ class CustomOpKernels:
 def choose_traced(call: Call, operands: Sequence[Tensor]) -> Choice:
     """Decides once, on the sizes that the compiler first saw."""
     hints = tuple(Shape(*map(hint_of, shape)) for shape in call.shapes)
-    choice = choose(first := dataclasses.replace(call, shapes=hints, plans={}))
+    first = dataclasses.replace(
+        call, shapes=hints, channels_last=bool(call.channels_last), plans={}
+    )
+    choice = choose(first)
     if choice.needs_trial:
         choice = after_trial(choice, first, operands)
     backend = choice.executor and (forced_backend() or BY_DEVICE[call.device.type])

@@ -42,6 +42,12 @@ def in_memory(tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_neg() if tensor.is_neg() else tensor
 
 
+def in_layout(tensor: Tensor, dtype: torch.dtype, channels_last: bool) -> Tensor:
+    """A copy. Unlike ``contiguous``, it sets the strides even where both layouts coincide."""
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty_like(tensor, dtype=dtype, memory_format=layout).copy_(tensor)
+
+
 class Recent:
     """Remembers something for the latest few kinds of tensor list.
 

@@ -1,9 +1,11 @@
 """What users get from a trial, and that they get nothing else."""
 
 import copy
+import gc
 import random
 import threading
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sdc_kernels as sk
+from sdc_kernels.chain.call import is_channels_last
 from sdc_kernels.runtime import backends
 from sdc_kernels.runtime.trial import device, records
 
@@ -167,6 +170,41 @@ def test_another_gpu_model_gets_a_check_of_its_own(rigged, monkeypatch):
     monkeypatch.setattr(device, "model_of", lambda place: "another")
     with pytest.warns(UserWarning, match="wrong results"):
         block()(images())
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_gradients_reach_the_kernels_only_as_they_did_in_the_trial(rigged, layout):
+    seen, backward = set(), rigged.backward
+    rigged.backward = lambda *args: (
+        seen.add(tuple(map(is_channels_last, args[-1]))) or backward(*args)
+    )
+    layer, x = sk.SuccessiveDepthwiseConv2d(8), images().contiguous(memory_format=layout)
+    plain = sk.unfuse(copy.deepcopy(layer))
+    for grad in images(), images().contiguous(memory_format=torch.channels_last):
+        for each in layer, plain:
+            each(x)[0].backward(grad)
+    assert seen == {(layout == torch.channels_last,) * 2}
+    assert_close(layer.first.conv.weight.grad, plain.first.conv.weight.grad)
+    assert layer.second.conv.weight.grad is None
+
+
+@pytest.mark.parametrize("error", [None, torch.OutOfMemoryError, ValueError])
+def test_a_trial_frees_its_tensors_without_the_garbage_collector(rigged, error):
+    seen = []
+
+    def spoil(call, name, tensor):
+        seen.append(weakref.ref(tensor))
+        if error and is_real_size(call) and threading.current_thread().name != "MainThread":
+            raise error
+        return tensor
+
+    rigged.spoil, model = spoil, block()
+    gc.disable()
+    try:
+        model(images())
+        assert seen and not any(ref() is not None for ref in seen)
+    finally:
+        gc.enable()
 
 
 def test_a_forced_back_end_takes_no_trial(rigged, monkeypatch):
@@ -346,6 +384,7 @@ def test_the_trial_runs_while_torch_compile_traces(rigged, spoilt):
     rigged.batches.clear()
     compiled(x)
     assert rigged.batches == [BATCH] * (spoilt == "nothing")
+    assert ("wrong results" in outcome(x=x)) == (spoilt != "nothing")
 
 
 def test_threads_share_one_trial(rigged, restart, monkeypatch, tmp_path):

@@ -47,12 +47,12 @@ def is_lost(device: torch.device) -> bool:
 
 @contextlib.contextmanager
 def without_tuning() -> Iterator[None]:
-    """Keeps cuDNN from searching for the best algorithms for shapes that will not come again."""
-    tunes, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    """Suspends ``cudnn.benchmark``, whose search would be wasted on shapes that never return."""
+    torch.backends.cudnn.benchmark = False
     try:
         yield
     finally:
-        torch.backends.cudnn.benchmark = tunes
+        torch.backends.cudnn.benchmark = True
 
 
 def run_apart(device: torch.device, work: Callable[[], Result]) -> Result:

@@ -42,9 +42,7 @@ def plain_bytes(call: Call) -> int:
 
 
 def _fault(errors: dict[str, float], bounds: Bounds) -> str:
-    name = max(
-        errors, key=lambda name: errors[name] / bounds[name] if errors[name] > bounds[name] else 0
-    )
+    name = max(errors, key=lambda name: errors[name] / bounds[name])
     if errors[name] <= bounds[name]:
         return ""
     return f"{name} is off by {errors[name]:.1e}, where rounding explains {bounds[name]:.1e}"
@@ -59,7 +57,7 @@ def _confirm(fault_on: Callable[[int], str]) -> None:
 class Examination:
     def __init__(self, situation: Situation, kernels: Kernels) -> None:
         self.kernels, self.device = kernels, situation.call.device
-        self.real, self.small = situation.with_shapes(situation.call.shapes), few_images(situation)
+        self.real, self.small = situation, few_images(situation)
         self.spreads = [CLEAR, WIDE] if situation.call.differentiable else [WIDE, CLEAR]
 
     @contextlib.contextmanager
@@ -77,21 +75,23 @@ class Examination:
             return step.results(self.kernels)
 
     def _untuned(self) -> contextlib.AbstractContextManager[None]:
-        is_real = self.small.call.shapes == self.real.call.shapes
-        return contextlib.nullcontext() if is_real else device.without_tuning()
+        is_wasted = (
+            torch.backends.cudnn.benchmark and self.small.call.shapes != self.real.call.shapes
+        )
+        return device.without_tuning() if is_wasted else contextlib.nullcontext()
 
     def _draw(self, situation: Situation, seed: int, spread: Spread) -> Step:
         sampler = Sampler(self.device, seed, spread)
         inputs = sampler.inputs(self.small)
         tensors = sampler.tensors(self.small, balanced_on=inputs)
         inputs = inputs if situation is self.small else sampler.inputs(situation)
-        if situation.call.frozen:  # Its plans may hold on to the previous draw's tensors.
+        if situation.call.frozen:  # Its plans may hold on to the first tensors that they see.
             situation = situation.with_shapes(situation.call.shapes)
         return Step(situation, inputs + tensors, sampler.output_gradients(situation.call))
 
     def build(self) -> None:
         """Runs the kernels once. No record can say that they will build in this process."""
-        sampler, small = Sampler(self.device, 0, WIDE), few_images(self.real)
+        sampler, small = Sampler(self.device, 0, WIDE), self.small
         operands = sampler.inputs(small) + sampler.tensors(small)
         self._fused(Step(small, operands, sampler.output_gradients(small.call)))
 

@@ -19,6 +19,7 @@ from ...chain import reference
 from ...chain.call import Call, autocast_dtype, is_channels_last
 from ...chain.ops import Activation, Chain, Conv, Link, Pool, Role, Sum
 from ...chain.shapes import Shape, slot_shape, value_shapes
+from ..operands import in_layout
 
 FEW_IMAGES = 4
 MOST_ELEMENTS = 2**25
@@ -103,11 +104,6 @@ def few_images(situation: Situation) -> Situation:
     if _elements(shapes) > MOST_ELEMENTS:
         shapes = tuple(shape._replace(batch=min(shape.batch, 2)) for shape in shapes)
     return situation.with_shapes(shapes)
-
-
-def in_layout(tensor: Tensor, dtype: torch.dtype, channels_last: bool) -> Tensor:
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    return tensor.to(dtype).contiguous(memory_format=layout)
 
 
 def _run_link(link: Link, sources: Sequence[Tensor], tensors: dict[Role, Tensor]) -> Tensor:

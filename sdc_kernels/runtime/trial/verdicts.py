@@ -48,10 +48,8 @@ class Passed(NamedTuple):
     bounds: Bounds
 
     def merged(self, other: Passed) -> Passed:
-        bounds = {
-            name: max(bound, other.bounds.get(name, 0)) for name, bound in self.bounds.items()
-        }
-        return Passed(self.sizes | other.sizes, other.bounds | bounds)
+        wider = {name: max(own, other.bounds.get(name, 0)) for name, own in self.bounds.items()}
+        return Passed(self.sizes | other.sizes, other.bounds | wider)
 
 
 _WRONG = "the kernels gave wrong results in their trial"
@@ -144,18 +142,16 @@ class _Trial:
                 return Verdict()
             try:
                 seconds = exam.race(bounds, self.as_written)
-            except (
-                RuntimeError,
-                MemoryError,
-            ):  # Out of memory, which cuDNN reports in its own way.
+            except (RuntimeError, MemoryError):  # cuDNN has its own errors for a lack of memory.
                 if device.is_lost(exam.device):
                     raise
                 return Verdict()
             # The first to finish decides, so that the ranks of a job agree.
             seconds = records.read(self.race_key) or seconds
             records.write(self.race_key, seconds)
-        gain = seconds[0] / seconds[1]
-        return Verdict(detail=f"plain PyTorch was {gain:.1f}x as fast in a trial" * (gain > MARGIN))
+        if (gain := seconds[0] / seconds[1]) > MARGIN:
+            return Verdict(detail=f"plain PyTorch was {gain:.1f}x as fast in a trial")
+        return Verdict()
 
 
 def _on_copies(source: Source, rest: Sequence[Any]) -> Forward:
@@ -201,6 +197,6 @@ def after_trial(
         call.plans[key] = final
     if verdict.trouble and verdict.trouble not in _warned:
         _warned.add(verdict.trouble)
-        advice = "sdc_kernels.explain(model, example) names the parts"
-        warnings.warn(f"running in plain PyTorch, since {verdict}. {advice}", stacklevel=1)
+        where = "sdc_kernels.explain(model, example) says where"
+        warnings.warn(f"running in plain PyTorch ({where}), since {verdict}", stacklevel=1)
     return final
