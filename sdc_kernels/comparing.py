@@ -78,24 +78,22 @@ class Comparison:
 
 
 class _SameDraws(DispatchMode):
-    """Draws as the model would in its own dtype. In float64, one seed gives other numbers."""
+    """Draws as the model would in its ``own`` dtype. In another, one seed gives other numbers."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, own: torch.dtype, other: torch.dtype) -> None:
         super().__init__()
-        self.dtype = dtype
+        self.own, self.other = own, other
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
         is_random = op.overloadpacket in (*_DRAWS, *_FILLS, _aten.native_dropout)
-        if not is_random or (kwargs.get("dtype") or getattr(first, "dtype", 0)) != torch.float64:
+        if not is_random or (kwargs.get("dtype") or getattr(first, "dtype", 0)) != self.other:
             return op(*args, **kwargs)
-        given = first.to(self.dtype) if isinstance(first, Tensor) else first
-        drawn = op(
-            given, *args[1:], **kwargs | ({"dtype": self.dtype} if "dtype" in kwargs else {})
-        )
+        given = first.to(self.own) if isinstance(first, Tensor) else first
+        drawn = op(given, *args[1:], **kwargs | ({"dtype": self.own} if "dtype" in kwargs else {}))
         if op.overloadpacket is _aten.native_dropout:
             return first * drawn[1] / (1 - args[1] or 1), drawn[1]
-        return args[0].copy_(drawn) if op.overloadpacket in _FILLS else drawn.double()
+        return args[0].copy_(drawn) if op.overloadpacket in _FILLS else drawn.to(self.other)
 
 
 class _Task(nn.Module):
@@ -179,6 +177,10 @@ def _errors(found: Results, exact: Results) -> dict[str, float]:
     return {name: relative(found[name], wanted) for name, wanted in exact.items()}
 
 
+def _may_take_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and measuring.allows_tf32()
+
+
 def _judge(fused: dict[str, float], plain: dict[str, float], eps: float) -> tuple[bool | None, str]:
     for name, error in fused.items():
         if math.isinf(plain[name]):
@@ -214,8 +216,13 @@ def compare(model: nn.Module, example_input: Any = (), **keywords: Any) -> Compa
     def in_float64(arguments: Arguments) -> Results:
         exact = _Side(unfuse(private_copy(inner)).double(), device, trains)
         doubled = tree_map_only(Tensor, lambda x: x.double() if _floats_in(x) else x, arguments)
-        with torch.autocast(device.type, enabled=False), _SameDraws(dtype):
+        with torch.autocast(device.type, enabled=False), _SameDraws(dtype, torch.float64):
             return exact.results(doubled)
+
+    def in_tf32(arguments: Arguments) -> Results:
+        """Shows what TF32 may cost, though cuDNN may pass it up. Float16 has the same digits."""
+        with torch.autocast(device.type, torch.float16), _SameDraws(dtype, torch.float16):
+            return _Side(unfuse(private_copy(inner)), device, trains).results(arguments)
 
     def costs(arguments: Arguments) -> tuple[list[float], list[int]]:
         steps = [functools.partial(side.bare_step, arguments) for side in (fused, plain)]
@@ -231,8 +238,11 @@ def compare(model: nn.Module, example_input: Any = (), **keywords: Any) -> Compa
         agrees, conclusion = None, f"The model did not run in float64: {measuring.summary(error)}"
     else:
         errors = [_errors(found, exact) for found in results]
-        eps = measuring.epsilon([dtype], device.type == "cuda" and measuring.allows_tf32())
-        agrees, conclusion = _judge(errors[0], errors[1], eps)
+        expected, tf32 = errors[1], dtype == torch.float32 and _may_take_tf32(device)
+        with contextlib.suppress(RuntimeError):  # Not every model runs under autocast.
+            rounded = _errors(on_example(in_tf32), exact) if tf32 else {}
+            expected = expected | {n: e for n, e in rounded.items() if expected[n] < e < math.inf}
+        agrees, conclusion = _judge(errors[0], expected, measuring.epsilon([dtype], tf32))
     sides = list(map(Measurement, *on_example(costs), errors))
     step = "training step" if trains else "forward pass"
     heading = f"{type(inner).__name__}: one {step} on {device} in {str(dtype).split('.')[1]}"

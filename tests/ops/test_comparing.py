@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import sdc_kernels as sk
+from sdc_kernels import comparing
 from sdc_kernels.cpu import executor
 from sdc_kernels.fusion.forward import forwards_in
 from sdc_kernels.runtime import measuring
@@ -77,6 +78,17 @@ def test_autocast_applies_to_both_sides_but_not_to_float64():
         found = sk.compare(network(), images())
     assert found.agrees and "bfloat16" in found.heading
     assert 1e-3 < found.plain.errors["outputs"] < 3e-2
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_tf32_counts_as_rounding_even_if_only_the_kernels_take_it(monkeypatch, allowed):
+    forward = executor.forward
+    rounding = lambda call, given, *rest: forward(call, [t.half().float() for t in given], *rest)  # noqa: E731
+    monkeypatch.setattr(executor, "forward", rounding)
+    monkeypatch.setattr(comparing, "_may_take_tf32", lambda device: allowed)
+    model = network().eval()
+    model[4].running_var.fill_(1e-4)
+    assert sk.compare(model, images() + 30).agrees == allowed
 
 
 def _noisy(body, x, depth):

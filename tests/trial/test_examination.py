@@ -1,6 +1,7 @@
 """Which faults a check finds, and that it takes no rounding for one."""
 
 import math
+from unittest import mock
 
 import chains
 import pytest
@@ -9,7 +10,7 @@ from chains import BATCH, FIXED, RELU
 from harness import random_operands
 
 from sdc_kernels.chain.call import describe_call
-from sdc_kernels.chain.ops import Chain, Conv, Link
+from sdc_kernels.chain.ops import Chain, Conv, Link, Mean
 from sdc_kernels.runtime.backends import CheckedKernels, load
 from sdc_kernels.runtime.trial import samples
 from sdc_kernels.runtime.trial.examination import Broken, Examination, Wrong
@@ -101,13 +102,25 @@ def test_the_cpu_kernels_pass(rigged, build, precision):
     assert len(exam.race(exam.check(), None)) == 2
 
 
-def test_tf32_passes_only_where_it_is_allowed(rigged):
+POOLED = Chain(1, (*deep(1, BATCH).links, Link(Mean(), (2,)), Link(Conv(8), (3,), BATCH)), (4,))
+
+
+@pytest.mark.parametrize("batch", [2, 6])
+@pytest.mark.parametrize("chain", [deep(6, BATCH), POOLED], ids=["deep", "pooled"])
+def test_tf32_passes_only_where_it_is_allowed(rigged, chain, batch):
     """Even if plain PyTorch makes no use of it, as on a CPU."""
-    forward = rigged.forward
-    rigged.forward = lambda call, operands: forward(call, [t.half().float() for t in operands])
-    assert Examination(situation(deep(6, BATCH), precision="tf32"), rigged).check()
+
+    def rounding_conv(x, weight, *rest, **options):
+        x, weight = (t + (t.half().float() - t).detach() for t in (x, weight))
+        return torch.conv2d(x, weight, *rest, **options)
+
+    for name in "forward", "backward":
+        rounding = mock.patch("torch.nn.functional.conv2d", rounding_conv)
+        setattr(rigged, name, rounding(getattr(rigged, name)))
+    exam = Examination(situation(chain, (batch, 8, 8, 8), "tf32"), rigged)
+    assert exam.race(exam.check(), None)
     with pytest.raises(Wrong):
-        Examination(situation(deep(6, BATCH)), rigged).check()
+        Examination(situation(chain, (batch, 8, 8, 8)), rigged).check()
 
 
 @pytest.mark.parametrize("size", [(64, 6, 1080, 1920), (1, 6, 4002, 1000)])

@@ -13,7 +13,7 @@ from ...chain.call import Call
 from ..backends import Kernels
 from ..measuring import allowed_error, allows_tf32, epsilon, race, summary, synchronize
 from . import device
-from .samples import CLEAR, WIDE, Sampler, Situation, Spread, few_images, meets_kinks
+from .samples import CLEAR, WIDE, Sampler, Situation, Spread, few_images, meets_kinks, shortage
 from .steps import GRADIENT, Forward, Results, Step, Yardstick
 
 RACE_SECONDS = 0.2
@@ -107,7 +107,10 @@ class Examination:
             plain = exact.errors((step.in_tf32() if tf32 else step).results(None))
             if not all(map(math.isfinite, plain.values())):
                 raise ArithmeticError("plain PyTorch overflows on the trial's operands")
-            allowed = {n: allowed_error(e, eps, flips and GRADIENT in n) for n, e in plain.items()}
+            allowed = {
+                name: shortage(call) * allowed_error(error, eps, flips and GRADIENT in name)
+                for name, error in plain.items()
+            }
             if flips and spread is WIDE:  # On a small map, one flip weighs more than usual.
                 allowed |= {n: max(e, GROSS_ERROR) for n, e in allowed.items() if GRADIENT in n}
             if spread is self.spreads[0]:
@@ -121,7 +124,8 @@ class Examination:
 
     def race(self, bounds: Bounds, as_written: Forward | None) -> list[float]:
         """Returns our seconds and plain PyTorch's at the real size, where they must agree too."""
-        loose = {name: max(2 * bound, GROSS_ERROR) for name, bound in bounds.items()}
+        slack = shortage(self.real.call)
+        loose = {name: slack * max(2 * bound, GROSS_ERROR) for name, bound in bounds.items()}
 
         @functools.lru_cache(1)
         def draw(seed: int) -> Step:

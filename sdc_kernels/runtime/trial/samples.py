@@ -16,12 +16,15 @@ import torch
 from torch import Tensor
 
 from ...chain import reference
+from ...chain.analysis import pixel_count
 from ...chain.call import Call, autocast_dtype, is_channels_last
 from ...chain.ops import Activation, Chain, Conv, Link, Pool, Role, Sum
 from ...chain.shapes import Shape, slot_shape, value_shapes
 from ..operands import in_layout
 
 FEW_IMAGES = 4
+ENOUGH_VALUES = 16
+"""For each channel of a norm. Batch statistics over fewer magnify rounding erratically."""
 MOST_ELEMENTS = 2**25
 """Over all of a sample's values. In float64 they then take about 700 MB."""
 ALIGNMENT = 16
@@ -95,15 +98,25 @@ def _cropped(chain: Chain, shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
     return shapes
 
 
+def shortage(call: Call) -> float:
+    """How many times too few values the call's smallest norm has, or 1 if it has enough."""
+    return max([1, *(ENOUGH_VALUES / pixel_count(shape) for shape in call.normed_shapes)])
+
+
 def few_images(situation: Situation) -> Situation:
     """A small call that takes the same kernels."""
-    chain, shapes = situation.call.chain, situation.call.shapes
-    shapes = tuple(shape._replace(batch=min(shape.batch, FEW_IMAGES)) for shape in shapes)
+    call = situation.call
+
+    def with_batch(shapes: Sequence[Shape], batch: int) -> tuple[Shape, ...]:
+        return tuple(shape._replace(batch=batch) for shape in shapes)
+
+    real = call.shapes[0].batch
+    needed = [math.ceil(ENOUGH_VALUES / (s.height * s.width)) for s in call.normed_shapes]
+    shapes = with_batch(call.shapes, wanted := max([min(real, FEW_IMAGES), *needed]))
     if _elements(shapes) > MOST_ELEMENTS:
-        shapes = _cropped(chain, shapes)
-    if _elements(shapes) > MOST_ELEMENTS:
-        shapes = tuple(shape._replace(batch=min(shape.batch, 2)) for shape in shapes)
-    return situation.with_shapes(shapes)
+        shapes = _cropped(call.chain, shapes)
+    fitting = max(wanted * MOST_ELEMENTS // _elements(shapes), min(real, 2))
+    return situation.with_shapes(with_batch(shapes, min(wanted, fitting)))
 
 
 def _run_link(link: Link, sources: Sequence[Tensor], tensors: dict[Role, Tensor]) -> Tensor:

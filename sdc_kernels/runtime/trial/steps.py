@@ -34,9 +34,12 @@ class Step:
         return Step(self.situation._replace(autocast=None), operands, grads)
 
     def in_tf32(self) -> Step:
-        """Shows what TF32 costs, though cuDNN may pass it up. Float16 has the same digits."""
-        operands = [t.half().to(t.dtype) if t.dtype == torch.float32 else t for t in self.operands]
-        return Step(self.situation, operands, self.grad_outputs)
+        """Shows what TF32 may cost, though cuDNN may pass it up. Float16 has the same digits."""
+        if self.situation.autocast or torch.bfloat16 in self.situation.dtypes:
+            return self
+        return Step(
+            self.situation._replace(autocast=torch.float16), self.operands, self.grad_outputs
+        )
 
     def fresh_norms(self) -> list[Running]:
         """With a momentum of 1, they end up holding the batch's own statistics."""
