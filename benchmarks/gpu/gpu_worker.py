@@ -8,6 +8,7 @@ import os
 import statistics
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
@@ -43,12 +44,15 @@ def _round_to_tf32(model: nn.Module) -> None:
 
 
 class Contestant:
-    """A workload on one side: ours, ours channels-last, eager, compiled or float64."""
+    """A workload on one side: ours, ours channels-last, eager, compiled, plain or float64.
+
+    Plain is eager for the check. Its other layout keeps it out of the plans that cuDNN caches.
+    """
 
     def __init__(self, work: Workload, side: str) -> None:
         self.work, self.side = work, side
         ours = side.startswith("ours")
-        layout = torch.contiguous_format if side == "ours" else torch.channels_last
+        layout = torch.contiguous_format if side in ("ours", "plain") else torch.channels_last
         dtype = torch.float64 if side == "float64" else None
         model: Any = work.model(fused=ours)
         model.to(DEVICE, dtype, memory_format=layout)
@@ -92,7 +96,7 @@ class Contestant:
 
 def _one_step(work: Workload, side: str) -> dict[str, Tensor]:
     contestant = Contestant(work, side)
-    if (side, work.dtype) == ("eager", "fp32") and torch.backends.cudnn.allow_tf32:
+    if (side, work.dtype) == ("plain", "fp32") and torch.backends.cudnn.allow_tf32:
         _round_to_tf32(contestant.model)
     found = {"outputs": list(contestant.step())}
     tensors = (*contestant.parameters, *contestant.inputs)
@@ -106,7 +110,7 @@ def check(work: Workload, side: str) -> dict[str, Any]:
     A ReLU that rounds across zero shows in both.
     """
     work = work.with_batch(min(work.size[0], CHECKED_BATCH))
-    exact, eager, ours = (_one_step(work, name) for name in ("float64", "eager", side))
+    exact, eager, ours = (_one_step(work, name) for name in ("float64", "plain", side))
     errors = {
         what: [float((each[what] - wanted).norm() / wanted.norm()) for each in (ours, eager)]
         for what, wanted in exact.items()
@@ -155,7 +159,10 @@ def measure(contestant: Contestant) -> Iterator[dict[str, Any]]:
 def first_default_step(contestant: Contestant) -> dict[str, Any]:
     """What users get. The kernels are compiled by now, so the step's time is mostly its trial's."""
     contestant.clear()
-    seconds = _seconds_each(contestant.step)
+    with warnings.catch_warnings():
+        # Its check is far sharper than ours on a deep network in bfloat16.
+        warnings.filterwarnings("error", "running in plain PyTorch")
+        seconds = _seconds_each(contestant.step)
     found: dict[str, Any] = {"trial s": seconds - _seconds_each(contestant.step)}
     with torch.autocast(DEVICE, DTYPES["bf16"], enabled=contestant.work.dtype != "fp32"):
         chains = [p for p in sk.explain(contestant.model, *contestant.inputs).parts if p.convs]
