@@ -255,11 +255,8 @@ def export(
     content, difference = checked_onnx(checkpoint)
     remark = f"; ONNX Runtime differs from the model by {difference:.1e}"
     if splits:
-        before = quantise.measure(content, splits)
-        content, remark = quantise.quantised(content, splits.train), ", in int8"
-        after = quantise.measure(content, splits)
-        display.print_precisions({"float32": before, "int8": after}, splits.description)
-        quantise.refuse_loss(before, after)
+        content = quantise.checked_int8(content, splits, display.print_precisions)
+        remark = ", in int8"
     save(content, out)
     click.echo(f"wrote {out}{remark}")
 

@@ -8,6 +8,7 @@ import math
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,10 +26,11 @@ from .export import onnx_forward
 
 CALIBRATION_IMAGES = 256
 MAX_ACCURACY_LOST = 0.03
-FLOAT_SHARE = 0.003
-"""Of the weights: the first convs stay in float32, as far as they fit in this."""
+FLOAT_SHARES = (0.003, 0.03)
+"""Of the weights, in the first layers, that stay in float32. Each is tried until one will do."""
 IMAGES_PER_BATCH = 8
 TIMED_CALLS = 20
+WEIGHTED = ("Conv", "Gemm", "MatMul")
 
 
 class Measured(NamedTuple):
@@ -36,6 +38,9 @@ class Measured(NamedTuple):
     size: int
     seconds: float
     """For one image."""
+
+
+Report = Callable[[dict[str, Measured], str], None]
 
 
 class Splits(NamedTuple):
@@ -79,16 +84,19 @@ def open_splits(checkpoint: Checkpoint, dataset: str | None, folder: str | None)
     return Splits(train, held_out, f"{len(held_out)} {description}")
 
 
-def _first_convs(model: onnx.ModelProto) -> list[str]:
-    """These have few weights, and rounding there causes most of the error."""
+def _first_nodes(model: onnx.ModelProto, share: float) -> list[str]:
+    """These have few weights, and rounding there causes most of the error.
+
+    Their activations count too: ONNX Runtime coarsely quantises a conv between quantised ones.
+    """
     sizes = {tensor.name: math.prod(tensor.dims) for tensor in model.graph.initializer}
-    convs = [node for node in model.graph.node if node.op_type == "Conv"]
-    totals = itertools.accumulate(sizes.get(conv.input[1], 0) for conv in convs)
-    most = FLOAT_SHARE * sum(sizes.values())
-    return [conv.name for conv, total in zip(convs, totals, strict=True) if total <= most]
+    nodes, most = model.graph.node, share * sum(sizes.values())
+    weights = (sizes.get(n.input[1], 0) if n.op_type in WEIGHTED else 0 for n in nodes)
+    totals = itertools.accumulate(weights)
+    return [node.name for node, total in zip(nodes, totals, strict=True) if total <= most]
 
 
-def quantised(content: bytes, train: ImageSplit) -> bytes:
+def quantised(content: bytes, train: ImageSplit, float_share: float) -> bytes:
     model = onnx.load_from_string(content)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "int8.onnx")
@@ -98,11 +106,13 @@ def quantised(content: bytes, train: ImageSplit) -> bytes:
                 model,
                 path,
                 _Calibration(train),
-                nodes_to_exclude=_first_convs(model),
+                nodes_to_exclude=_first_nodes(model, float_share),
                 per_channel=True,
                 activation_type=quantization.QuantType.QUInt8,
                 # Products of full 8-bit weights saturate on x86 processors without VNNI.
                 reduce_range=True,
+                # The mean of the batches' ranges, so that one outlier does not set the scale.
+                extra_options={"CalibMovingAverage": True},
             )
         finally:
             logging.disable(logging.NOTSET)
@@ -121,9 +131,24 @@ def measure(content: bytes, splits: Splits) -> Measured:
     return Measured(accuracy, len(content), statistics.median(times))
 
 
-def refuse_loss(before: Measured, after: Measured) -> None:
-    if (lost := round(before.accuracy - after.accuracy, 9)) > MAX_ACCURACY_LOST:
+def holds(before: Measured, after: Measured) -> bool:
+    return round(before.accuracy - after.accuracy, 9) <= MAX_ACCURACY_LOST
+
+
+def checked_int8(content: bytes, splits: Splits, report: Report) -> bytes:
+    """The quantised model, if it is nearly as accurate. Either way, ``report`` gets the figures."""
+    before = measure(content, splits)
+    rows = {"float32": before}
+    for share in FLOAT_SHARES:
+        small = quantised(content, splits.train, share)
+        rows[f"int8, but for the first {100 * share:g}%"] = after = measure(small, splits)
+        if holds(before, after):
+            break
+    report(rows, splits.description)
+    if not holds(before, after):
         raise ValueError(
-            f"the int8 model loses {100 * lost:.1f} points of accuracy, over the limit of "
-            f"{100 * MAX_ACCURACY_LOST:g}, so was not saved; export it without --int8"
+            f"the int8 model loses {100 * (before.accuracy - after.accuracy):.1f} points of "
+            f"accuracy, over the limit of {100 * MAX_ACCURACY_LOST:g}, so was not saved; "
+            "export it without --int8"
         )
+    return small

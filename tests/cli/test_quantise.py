@@ -4,9 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import onnx
-import pytest
 from commands import COLOURS, FORMAT_1, invoke, refused, run, write_pictures
+from onnx.helper import make_graph, make_model, make_node
+from onnx.numpy_helper import from_array
 from sdc_models.checkpoint import load_checkpoint
 from sdc_models.cli import export, quantise
 
@@ -19,9 +21,7 @@ def test_int8_is_compared_on_validation_images_and_saved_if_it_holds(fine_tune, 
     assert "give --dataset" in refused("export", "run", "--int8")
 
     output = run("export", "run", "--int8", "--dataset=moved")
-    rows = {line.split()[0]: line.split()[1:] for line in output.splitlines()}
-    assert "accuracy on 3 validation images" in output
-    assert rows["float32"][0] == rows["int8"][0] == "100.00%"
+    assert "accuracy on 3 validation images" in output and output.count("100.00%") == 2
     assert Path("run/model.int8.onnx").stat().st_size < len(exported[0]) * 0.6
     model = onnx.load("run/model.int8.onnx")
     assert any(tensor.data_type == onnx.TensorProto.INT8 for tensor in model.graph.initializer)
@@ -29,7 +29,7 @@ def test_int8_is_compared_on_validation_images_and_saved_if_it_holds(fine_tune, 
     assert json.loads(notes["classes"]) == list(COLOURS)
     assert json.loads(notes["preprocessing"])["resize"] == 33
 
-    def head_of_zeros(content, _):
+    def head_of_zeros(content, *_):
         model = onnx.load_from_string(content)
         for tensor in model.graph.initializer:
             if tensor.name == "classifier.weight":
@@ -38,15 +38,24 @@ def test_int8_is_compared_on_validation_images_and_saved_if_it_holds(fine_tune, 
 
     monkeypatch.setattr(quantise, "quantised", head_of_zeros)
     result = invoke("export", "run", "--int8", "--dataset=moved", "--out=bad.onnx", status=1)
-    assert "33.33%" in result.stdout and "loses 66.7 points" in result.stderr
+    assert result.stdout.count("33.33%") == 2 and "loses 66.7 points" in result.stderr
     assert not Path("bad.onnx").exists()
+
+
+def test_the_first_layers_stay_in_float_with_their_activations():
+    """ONNX Runtime would round a conv between quantised activations with one scale."""
+    kinds = "Conv", "Sigmoid", "Conv", "Sigmoid"
+    nodes = [make_node(kind, ["x", f"w{i}"], ["x"], str(i)) for i, kind in enumerate(kinds)]
+    weights = [from_array(np.ones(size), name) for name, size in (("w0", 2), ("w2", 98))]
+    model = make_model(make_graph(nodes, "stack", [], [], weights))
+    assert quantise._first_nodes(model, 0.03) == ["0", "1"]
+    assert quantise._first_nodes(model, 0.003) == []
 
 
 def test_three_points_are_the_most_that_may_be_lost():
     before = quantise.Measured(1.0, 0, 0)
-    quantise.refuse_loss(before, before._replace(accuracy=0.97))
-    with pytest.raises(ValueError, match=r"3\.1 points"):
-        quantise.refuse_loss(before, before._replace(accuracy=0.969))
+    assert quantise.holds(before, before._replace(accuracy=0.97))
+    assert not quantise.holds(before, before._replace(accuracy=0.969))
 
 
 def test_the_report_says_which_images_it_compares_on():
