@@ -14,8 +14,8 @@ from ..chain.call import Call, is_channels_last
 from .plan.backward import BackwardPlan, plan_backward
 from .plan.forward import plan_forward
 from .plan.interpreter_tiling import InterpreterTiling
-from .plan.planner import Setting, Tf32, memory_format
 from .plan.tiling import Tiling
+from .plan.values import Setting, Tf32, memory_format
 
 # An older Triton cannot even import the kernels, and every call is declined before it needs them.
 _TRITON_IS_TOO_OLD = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6)

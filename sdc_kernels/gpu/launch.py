@@ -16,9 +16,9 @@ import triton.language as tl
 from torch import Tensor
 
 from . import triton_private
-from .kernels import channelwise, depthwise, gemm, totals
-from .plan.launches import Area, Buffer, LaunchPlan, buffers_in
-from .records import CONSTANT_RECORDS, Path, leaves
+from .kernels import channelwise, depthwise, depthwise_gradients, gemm, totals
+from .plan.launches import Buffer, LaunchPlan, Size, buffers_in
+from .records import CONSTANT_RECORDS, Path, leaves, map_leaves
 
 KERNELS = {
     kernel.__name__: kernel
@@ -28,7 +28,7 @@ KERNELS = {
         channelwise.mean_forward,
         channelwise.gate_backward,
         depthwise.depthwise_forward,
-        depthwise.depthwise_backward,
+        depthwise_gradients.depthwise_backward,
         gemm.gemm_forward,
         gemm.gemm_backward,
         totals.total_statistics,
@@ -36,6 +36,7 @@ KERNELS = {
     )
 }
 INTERPRETED = triton_private.is_interpreting()
+WARPS = 4
 ALIGNMENT = 16
 """Bytes. What vector loads need of a buffer's address."""
 _POINTERS = {
@@ -46,16 +47,8 @@ _POINTERS = {
 }
 
 
-def _map_leaves(function: Callable[[Any], Any], node: Any, whole: tuple[type, ...] = ()) -> Any:
-    """Tuples of the ``whole`` types count as leaves."""
-    if not isinstance(node, tuple) or isinstance(node, whole):
-        return function(node)
-    children = [_map_leaves(function, child, whole) for child in node]
-    return node._make(children) if hasattr(node, "_make") else tuple(children)
-
-
 def _mark_constants(leaf: Any) -> Any:
-    return _map_leaves(tl.constexpr, leaf) if isinstance(leaf, CONSTANT_RECORDS) else leaf
+    return map_leaves(tl.constexpr, leaf) if isinstance(leaf, CONSTANT_RECORDS) else leaf
 
 
 def _type_of(leaf: Any) -> str:
@@ -84,9 +77,9 @@ class Variant(NamedTuple):
 
     def compile(self, target: Any) -> Any:
         source = self.kernel, self.types, dict(self.constants), dict(self.divisors), target
-        # The loops are short and their loads feed a prologue, so pipelining would only cost
-        # registers and shared memory. Triton 3.9 warns unless fused multiply-adds are asked for.
-        options = {"num_warps": 4, "num_stages": 1, "enable_fp_fusion": True}
+        # Loops that gain from pipelining ask for it themselves. Triton 3.9 warns unless fused
+        # multiply-adds are asked for.
+        options = {"num_warps": WARPS, "num_stages": 1, "enable_fp_fusion": True}
         compiled = triton_private.compile_kernel(*source, options)
         # Left to itself, ptxas sometimes spills a few registers to fit one more block.
         if triton_private.is_nvidia(target) and triton_private.stack_bytes(compiled):
@@ -108,7 +101,7 @@ def _expression(node: Any) -> str:
 class Launch:
     def __init__(self, plan: LaunchPlan) -> None:
         self.kernel, self.grid = KERNELS[plan.kernel], (*plan.grid, 1)
-        arguments = _map_leaves(_mark_constants, plan.arguments, whole=CONSTANT_RECORDS)
+        arguments = map_leaves(_mark_constants, plan.arguments, whole=CONSTANT_RECORDS)
         names = triton_private.parameter_names(self.kernel)[len(arguments) :]
         self.arguments = (*arguments, *(tl.constexpr(plan.constants[name]) for name in names))
 
@@ -122,9 +115,9 @@ class Launch:
                 constants.append((path, None if leaf is None else leaf.value))
             elif isinstance(leaf, Buffer) and leaf.aligned:
                 divisors.append((path, ALIGNMENT))
-            elif isinstance(leaf, Area) and leaf.divisor > 1:
+            elif isinstance(leaf, Size) and leaf.divisor > 1:
                 divisors.append((path, leaf.divisor))
-        types = _map_leaves(_type_of, self.arguments)
+        types = map_leaves(_type_of, self.arguments)
         return Variant(self.kernel, types, tuple(constants), tuple(divisors))
 
     def binder(self) -> Callable[[Sequence[int]], Any]:
@@ -139,6 +132,6 @@ class Launch:
         def resolve(leaf: Any) -> Any:
             if isinstance(leaf, Buffer):
                 return view(leaf, tensors)
-            return int(leaf) if isinstance(leaf, Area) else leaf
+            return int(leaf) if isinstance(leaf, Size) else leaf
 
-        self.kernel[self.grid](*_map_leaves(resolve, self.arguments))
+        self.kernel[self.grid](*map_leaves(resolve, self.arguments))

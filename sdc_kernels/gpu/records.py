@@ -8,7 +8,7 @@ Triton 3.6 may fix a nested tuple's type while it is half filled in, and the con
 still missing then read as None. A tuple of only constants has its final type from the start.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..chain.analysis import Window
@@ -26,6 +26,14 @@ def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, node
 
 
+def map_leaves(function: Callable[[Any], Any], node: Any, whole: tuple[type, ...] = ()) -> Any:
+    """Tuples of the ``whole`` types count as leaves."""
+    if not isinstance(node, tuple) or isinstance(node, whole):
+        return function(node)
+    children = [map_leaves(function, child, whole) for child in node]
+    return node._make(children) if hasattr(node, "_make") else tuple(children)
+
+
 class MapLayout(NamedTuple):
     channels_last: bool
 
@@ -34,15 +42,63 @@ class NamedActivation(NamedTuple):
     name: str
 
 
-CONSTANT_RECORDS = MapLayout, NamedActivation, Window
+class Cell(NamedTuple):
+    """A depthwise kernel's tile. Each lane of each channel has ``rows`` by ``columns`` outputs."""
+
+    channels: int
+    lanes: int
+    rows: int
+    columns: int
+    halo: str
+    """See ``kernels/cells.py``."""
+    joined: bool = False
+    """A cell's own rows are all in the map, and follow one another in memory."""
+
+
+class Steps(NamedTuple):
+    """How a matrix product goes through its depth."""
+
+    math: str
+    depth: int
+    """Of each step."""
+    single: bool
+    """One step covers it, so the weights are loaded once for all tiles."""
+    stages: int
+    """How many steps' loads are under way at a time."""
+
+
+class PartStep(NamedTuple):
+    """A tile of partial sums is as wide as the kernel's own, or Triton would mix their layouts."""
+
+    parts: int
+
+
+class Runs(NamedTuple):
+    """A table holds runs of this many channels in a row, each from a multiple of that number."""
+
+    length: int
+
+
+CONSTANT_RECORDS = MapLayout, NamedActivation, Window, Cell, Steps, PartStep, Runs
 
 
 class Maps(NamedTuple):
     """A dense (N, C, H, W) tensor."""
 
     data: Any
+    """None for a value that is never stored."""
     channels: int
     layout: MapLayout
+
+
+class Tally(NamedTuple):
+    """Sums that each part of a launch has left, and that have yet to be added up."""
+
+    sums: Any
+    """(kinds of sum, channels, parts)."""
+    parts: int
+    channels: int
+    step: PartStep
 
 
 class Normalizer(NamedTuple):
@@ -53,6 +109,8 @@ class Normalizer(NamedTuple):
     eps: float
     correction: float
     """Turns the stored variance into the one to divide by: batch statistics are kept unbiased."""
+    tally: Any = None
+    """Set for the launch that works out the mean and variance, and stores them."""
 
 
 class Value(NamedTuple):
@@ -79,18 +137,21 @@ class Gradient(NamedTuple):
     raw: Any = None
     terms: Any = None
     """(2, channels): batch statistics add ``terms[0] * raw + terms[1]``."""
+    totals: Any = None
+    """Set for a launch that works out the terms itself, and stores them."""
 
 
 class Sink(NamedTuple):
     """Where one reader's share of a value's gradient goes."""
 
     maps: Any
+    channels: int
     prior: Any = None
     """The earlier readers' shares, to be added. Never the same memory as ``maps``."""
     value: Any = None
     """Set for the last share, which also goes back through the activation."""
     sums: Any = None
-    """(channels, parts, 2): each part's sums of g and of ``g * (raw - mean)``."""
+    """(2, channels, parts): each part's sums of g and of ``g * (raw - mean)``."""
 
 
 class GemmSource(NamedTuple):
@@ -103,6 +164,7 @@ class GemmSource(NamedTuple):
     """(groups, width): the value's channels, padded with -1. None where they are in order."""
     columns: Any
     """(groups, width): the place of each within its group."""
+    runs: Any = None
 
 
 class Grouping(NamedTuple):
@@ -126,15 +188,57 @@ class Geometry(NamedTuple):
     window: Window
 
 
-class NormTotals(NamedTuple):
-    """How a sink's sums become gradients. Any of the last four may be None."""
+class Product(NamedTuple):
+    """A convolution that runs as matrix products."""
 
-    sums: Any
-    parts: int
-    channels: int
+    sources: tuple[GemmSource, ...]
+    weight: Any
+    bias: Any
+    shape: Geometry
+    grouping: Grouping
+    steps: Steps
+
+
+class Transposed(NamedTuple):
+    """A convolution's backward, from the gradient of its result to that of one source."""
+
+    gradient: Gradient
+    product: Any
+    """Makes the raw result again, if that was never stored."""
+    source: GemmSource
+    weight: Any
+    shape: Geometry
+    grouping: Grouping
+    steps: Steps
+
+
+class GemmJob(NamedTuple):
+    """How many programs make one source's gradient and its part of the weight's."""
+
+    conv: Transposed
+    weight_programs: int
+    sink: Any
+    sink_programs: int
+    sink_parts: int
+
+
+class Sweep(NamedTuple):
+    """How tiles cover the cells of one channel's maps."""
+
+    cells: int
+    down: Any
+    across: Any
+    step: int
+    """The cells that a tile owns."""
+    margin: int
+    """The lanes on either side of those, which only share their columns."""
+
+
+class NormTotals(NamedTuple):
+    """How a sink's sums become gradients, any of which may be None."""
+
+    tally: Tally
     samples: float
-    norm: Any
-    terms: Any
     grad_scale: Any
     grad_shift: Any
     grad_bias: Any
@@ -142,7 +246,8 @@ class NormTotals(NamedTuple):
 
 class WeightTotals(NamedTuple):
     shares: Any
-    """(parts, size)."""
+    """(parts, pitch)."""
     parts: int
+    pitch: int
     size: int
     grad_weight: Any

@@ -68,8 +68,22 @@ def is_nvidia(target: Any) -> bool:
     return target.backend == "cuda"
 
 
+def nvidia_target(capability: int) -> Any:
+    return triton.backends.compiler.GPUTarget("cuda", capability, 32)
+
+
+def _dump(compiled: Any, option: str) -> str:
+    cubin = compiled.metadata_group[f"{compiled.name}.cubin"]
+    command = [triton.knobs.nvidia.cuobjdump.path, option, cubin]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
 def stack_bytes(compiled: Any) -> int:
     """How much memory each thread of an NVIDIA kernel uses in place of registers."""
-    cubin = compiled.metadata_group[f"{compiled.name}.cubin"]
-    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
-    return int(re.findall(r"STACK:(\d+)", subprocess.check_output(command, text=True))[0])
+    return int(re.findall(r"STACK:(\d+)", _dump(compiled, "-res-usage"))[0])
+
+
+def machine_code(compiled: Any) -> dict[int, str]:
+    """An NVIDIA kernel's SASS instructions, by address."""
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", _dump(compiled, "-sass"))
+    return {int(address, 16): text for address, text in lines}

@@ -31,5 +31,5 @@ def test_sdcnet_s_trains_in_under_two_fifths_of_eagers_memory(monkeypatch):
     model = sdc_models.create_model("sdcnet_s", fused=False)
     eager, ours = compare(model, (128, 3, 32, 32), input_grad=False)
     assert eager.peak >= 2.5 * ours.peak
-    assert eager.moved >= 2 * ours.moved
-    assert eager.launches > ours.launches
+    assert eager.moved >= 3.2 * ours.moved
+    assert ours.launches <= 250

@@ -63,13 +63,15 @@ def test_inputs_and_parameters_need_no_alignment(backend):
 
 
 @on_triton
-def test_frozen_chain_takes_one_launch_a_link(backend):
+def test_frozen_chain_takes_at_most_one_launch_a_link(backend):
     chain = chains.sdc(3, norm=FIXED)
     x, *tensors = (t.to(backend.device) for t in random_operands(chain, [(2, 3, 5, 4)]))
     frozen = FrozenChain(chain, tensors)
     (expected,), _ = reference.run(chain, [t.double() for t in (x, *tensors)])
     assert_close(run_chain(frozen.chain, [x, *frozen.tensors])[0], expected)
     assert len(launches(frozen.chain, x.shape, trained=False)) == 5
+    # This expansion is wide enough for the depthwise kernel to make it.
+    assert len(launches(chains.sdc(24, norm=FIXED), (2, 24, 8, 8), trained=False)) == 4
 
 
 @pytest.mark.parametrize(

@@ -42,10 +42,10 @@ def launches(chain, size, dtype=torch.float32, layout=torch.contiguous_format, t
 
 
 def every_kernel(dtype):
-    """An SdcBlock with the largest tiles, and the kernels that it does not use."""
+    """An SdcBlock with large tiles, and the kernels that it does not use."""
     gated = Chain(1, (Link(Mean(), (0,)), Link(Gate(), (0, 1))), (2,))
     return [
-        *launches(chains.sdc(108), (128, 108, 8, 8), dtype),
+        *launches(chains.sdc(96, expansion=3), (128, 96, 16, 16), dtype),
         *launches(gated, (128, 96, 8, 8), dtype),
     ]
 
@@ -85,7 +85,7 @@ def compile_all(suite, target, dtype):
         code = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
         yield {
             "kernel": kernel.name,
-            "constants": [value for path, value in variant.constants if len(path) == 1],
+            "constants": [value for _, value in variant.constants],
             "spilled": spilled_bytes(kernel),
             "shared": kernel.metadata.shared,
             "tensor_cores": bool(re.search(r"mma\.sync|wgmma|v_mfma", code)),

@@ -20,8 +20,9 @@ from .indexing import (
     tap_offsets,
     tile_count,
 )
-from .optional import given
-from .prologues import Affine, GradientAffine, affine, gradient_affine, read, read_gradient
+from .norms import Affine, GradientAffine, affine, gradient_affine
+from .optional import given, length
+from .prologues import read, read_gradient
 
 
 @triton.jit
@@ -52,7 +53,6 @@ def channelwise_forward(
     result: Result,
     winners: Maps,
     shape: Geometry,
-    SOURCES: tl.constexpr,
     OP: tl.constexpr,
     CHANNELS: tl.constexpr,
     PIXELS: tl.constexpr,
@@ -62,7 +62,7 @@ def channelwise_forward(
     result_factors = affine(result.value.norm, channel, live)
     channels: tl.tuple = ()
     factors: tl.tuple = ()  # Triton 3.6 drops the field names of what is appended to a tuple.
-    for i in tl.static_range(SOURCES):
+    for i in tl.static_range(length(sources)):
         channels += (lookup(source_tables[i], index, live),)
         factors += (affine(sources[i].norm, channels[i], live),)
     moments = no_moments(CHANNELS, PIXELS, PIXELS)
@@ -81,7 +81,7 @@ def channelwise_forward(
                 pixel = y * shape.width + pixel % shape.out_width // shape.window.stride
             origin = Site(channels[0], image, pixel, shape.area, mask)
             z = read(sources[0], Affine(*factors[0]), origin)
-            for j in tl.static_range(1, SOURCES):
+            for j in tl.static_range(1, length(sources)):
                 own = Affine(*factors[j])
                 if OP == "gate":
                     z *= read(sources[j], own, Site(channels[j], image, 0, 1, mask))
@@ -166,8 +166,7 @@ def channelwise_backward(
         if given(gate):
             g *= read(gate, gate_factors, Site(gate_channel, image, 0, 1, mask))
         at = Site(sink_channel, image, pixel, shape.area, mask)
-        g, sums = settle(sink, sink_factors, at, g, sums)
-        store(sink.maps, at, g)
+        sums = settle(sink, sink_factors, at, g, sums)
     save_sums(sink, sink_channel, live, sums, tl.program_id(1), tl.num_programs(1))
 
 
@@ -234,6 +233,5 @@ def gate_backward(
             origin = Site(source_channel, image, pixel, shape.area, mask)
             total += dz * read(source, source_factors, origin)
         at = Site(sink_channel, image, 0, 1, live)
-        g, sums = settle(sink, sink_factors, at, tl.sum(total, 1, keep_dims=True), sums)
-        store(sink.maps, at, g)
+        sums = settle(sink, sink_factors, at, tl.sum(total, 1, keep_dims=True), sums)
     save_sums(sink, sink_channel, live, sums, tl.program_id(1), tl.num_programs(1))

@@ -12,8 +12,9 @@ import triton.language as tl
 from ..records import Result, Sink
 from .activations import activate
 from .indexing import Site, load, store
+from .norms import Affine, affine
 from .optional import given
-from .prologues import Affine, affine, finish
+from .prologues import finish
 
 
 class Moments(NamedTuple):
@@ -48,6 +49,38 @@ def no_moments(CHANNELS: tl.constexpr, PIXELS: tl.constexpr, LANES: tl.constexpr
 
 
 @triton.jit
+def as_stored(result: Result, factors: Affine, z: tl.tensor) -> tl.tensor:
+    z = finish(result.value, factors, z, True)
+    if given(result.value.raw.data):
+        z = z.to(result.value.raw.data.dtype.element_ty)
+    return z
+
+
+@triton.jit
+def tally(moments: Moments, tiles: tl.tuple, valid: tl.tensor, first: tl.tensor) -> Moments:
+    """Adds tiles that have the same ``valid`` pixels. ``first`` marks a program's first."""
+    pivot, seen, total, squares = moments
+    ones = valid.to(tl.float32)
+    z = tiles[0].to(tl.float32)
+    # Sums are taken about the first tile's mean, so that a large mean does not cancel.
+    if first:
+        pivot = tl.sum(tl.where(valid, z, 0.0), 1, keep_dims=True) / tl.sum(ones)
+    z -= pivot
+    if len(tiles) == 1:
+        added = tl.where(valid, z, 0.0)
+        squared = added * added
+    else:
+        added, squared = z, z * z
+        for i in tl.static_range(1, len(tiles)):
+            z = tiles[i].to(tl.float32) - pivot
+            added += z
+            squared = tl.fma(z, z, squared)
+        added, squared = tl.where(valid, added, 0.0), tl.where(valid, squared, 0.0)
+    seen += ones * len(tiles)
+    return Moments(pivot, seen, _accumulate(total, added), _accumulate(squares, squared))
+
+
+@triton.jit
 def write(
     result: Result,
     factors: Affine,
@@ -57,21 +90,11 @@ def write(
     moments: Moments,
     first: tl.tensor,
 ) -> Moments:
-    """Stores a tile and adds it to the moments.
-
-    ``valid`` is the row of pixels that exist, and ``first`` marks the program's first tile.
-    """
-    z = finish(result.value, factors, z).to(result.value.raw.data.dtype.element_ty)
+    """Stores a tile and adds it to the moments."""
+    z = as_stored(result, factors, z)
     store(result.value.raw, at, z)
     if given(result.moments):
-        pivot, seen, total, squares = moments
-        z = tl.where(at.mask, z.to(tl.float32), 0.0)
-        ones = valid.to(tl.float32)
-        # Sums are taken about the first tile's mean, so that a large mean does not cancel.
-        if first:
-            pivot = tl.sum(z, 1, keep_dims=True) / tl.sum(ones)
-        z = tl.where(at.mask, z - pivot, 0.0)
-        moments = Moments(pivot, seen + ones, _accumulate(total, z), _accumulate(squares, z * z))
+        moments = tally(moments, (z,), valid, first)
     return moments
 
 
@@ -105,24 +128,34 @@ def no_sums(CHANNELS: tl.constexpr, LANES: tl.constexpr) -> GradientSums:
 
 
 @triton.jit
-def settle(sink: Sink, factors: Affine, at: Site, g: tl.tensor, sums: GradientSums) -> tl.tuple:
-    """Returns what to store in the sink, and the new sums.
-
-    The caller stores it, since loads cannot be moved ahead of a store.
-    """
-    if given(sink.prior):
-        g += load(sink.prior, at)
-    if given(sink.value):
-        z = load(sink.value.raw, at)
+def settle_loaded(
+    sink: Sink, factors: Affine, mask: tl.tensor, g: tl.tensor, raw: tl.tensor, sums: GradientSums
+) -> tl.tuple:
+    """``settle``, given the sum of the shares and the raw value."""
+    if given(sink.value):  # noqa: SIM102 (Triton evaluates both sides of an ``and``)
         if given(sink.value.activation):
-            g *= activate(z * factors.gain + factors.offset, sink.value.activation.name).slope
+            z = raw * factors.gain + tl.where(mask, factors.offset, 0.0)
+            g *= activate(z, sink.value.activation.name).slope
     if given(sink.sums):
-        g = tl.where(at.mask, g, 0.0)
+        g = tl.where(mask, g, 0.0)
         weighted = sums.weighted
         if given(sink.value):
-            weighted = _accumulate(weighted, g * (z - factors.mean))
+            weighted = _accumulate(weighted, g * (raw - factors.mean))
         sums = GradientSums(_accumulate(sums.plain, g), weighted)
     return g, sums
+
+
+@triton.jit
+def settle(sink: Sink, factors: Affine, at: Site, g: tl.tensor, sums: GradientSums) -> GradientSums:
+    """Stores a tile in the sink and adds it to the sums."""
+    if given(sink.prior):
+        g += load(sink.prior, at)
+    raw = 0.0
+    if given(sink.value):
+        raw = load(sink.value.raw, at)
+    g, sums = settle_loaded(sink, factors, at.mask, g, raw, sums)
+    store(sink.maps, at, g)
+    return sums
 
 
 @triton.jit
@@ -135,6 +168,6 @@ def save_sums(
     parts: tl.tensor,
 ) -> None:
     if given(sink.sums):
-        slot = sink.sums + 2 * (channel * parts + part)
+        slot = sink.sums + channel * parts + part
         tl.store(slot, tl.sum(sums.plain, 1, keep_dims=True), live)
-        tl.store(slot + 1, tl.sum(sums.weighted, 1, keep_dims=True), live)
+        tl.store(slot + sink.channels * parts, tl.sum(sums.weighted, 1, keep_dims=True), live)

@@ -38,6 +38,17 @@ def lookup(table: tl.tensor, index: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def per_channel(pointer: tl.tensor, channel: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.load(pointer + channel, live, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def put(pointer: tl.tensor, channel: tl.tensor, live: tl.tensor, x: tl.tensor) -> None:
+    if given(pointer):
+        tl.store(pointer + channel, x.to(pointer.dtype.element_ty), live)
+
+
+@triton.jit
 def channel_block(count: tl.tensor, CHANNELS: tl.constexpr) -> tl.tuple:
     """This program's column of indices, and which of them are below ``count``."""
     index = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[:, None]
@@ -61,7 +72,7 @@ def address(maps: Maps, at: Site) -> tl.tensor:
     # One image always fits 32-bit offsets; a batch need not.
     start = maps.data + at.image.to(tl.int64) * (maps.channels * at.area)
     if maps.layout.channels_last:
-        pointer = start + at.channel + at.pixel * maps.channels
+        pointer = start + (at.channel + at.pixel * maps.channels)
     else:
         pointer = start + at.channel * at.area + at.pixel
     return pointer
@@ -69,13 +80,17 @@ def address(maps: Maps, at: Site) -> tl.tensor:
 
 @triton.jit
 def load(maps: Maps, at: Site) -> tl.tensor:
-    return tl.load(address(maps, at), at.mask, other=0.0).to(tl.float32)
+    x = 0.0
+    if given(maps):
+        x = tl.load(address(maps, at), at.mask, other=0.0).to(tl.float32)
+    return x
 
 
 @triton.jit
 def store(maps: Maps, at: Site, x: tl.tensor) -> None:
-    if given(maps):
-        tl.store(address(maps, at), x.to(maps.data.dtype.element_ty), at.mask)
+    if given(maps):  # noqa: SIM102 (Triton evaluates both sides of an ``and``)
+        if given(maps.data):
+            tl.store(address(maps, at), x.to(maps.data.dtype.element_ty), at.mask)
 
 
 @triton.jit

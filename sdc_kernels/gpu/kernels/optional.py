@@ -13,3 +13,9 @@ def given(argument: Any) -> Any:
     return tl.constexpr(
         (argument.value if type(argument) is tl.constexpr else argument) is not None
     )
+
+
+@builtin
+def length(records: Any) -> Any:
+    """``len`` for kernels, which Triton 3.6 likewise fails on."""
+    return tl.constexpr(len(records))

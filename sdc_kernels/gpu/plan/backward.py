@@ -8,14 +8,15 @@ from typing import NamedTuple
 import torch
 
 from ...chain.analysis import pixel_count
-from ...chain.ops import Conv, Gate, Op
-from ..records import Gradient, WeightTotals
+from ...chain.ops import Conv, Gate, Gather, Op
+from ..records import GemmJob, Gradient, PartStep, Transposed, WeightTotals
+from .channels import Strand
 from .gradients import GradientPlanner
 from .launches import Buffer, ProgramPlan
-from .planner import Setting, any_channels_last, is_depthwise
-from .tiling import GemmTile, blocks
+from .tiling import IN_CELLS, PROGRAMS, SECTOR_BYTES, blocks
+from .values import Setting, any_channels_last, is_depthwise
 
-_WEIGHT_PROGRAMS = 512
+_WEIGHT_PROGRAMS = PROGRAMS // 2
 """Fewer than usual, since each one writes a whole tile of the weight's gradient."""
 
 
@@ -29,6 +30,11 @@ class BackwardPlan(NamedTuple):
 
 
 class _BackwardPlanner(GradientPlanner):
+    def __init__(self, setting: Setting, given: int) -> None:
+        super().__init__(setting, given)
+        self._handed: dict[int, Transposed] = {}
+        """By depthwise conv, the share of its source's gradient that it makes for a 1x1 conv."""
+
     def plan(self, arriving: dict[int, bool]) -> BackwardPlan:
         needs = self.call.value_needs_grad
         for slot, (value, channels_last) in enumerate(arriving.items(), self.saved_slot + 1):
@@ -36,15 +42,15 @@ class _BackwardPlanner(GradientPlanner):
         for value in reversed(range(self.chain.inputs, len(self.shapes))):
             if value not in self.shares or not needs[value]:
                 continue
-            link, gradient = self.link(value), self.gradient(value)
+            link = self.link(value)
             if isinstance(link.op, Gate):
-                self._gate(value, link.op, gradient)
+                self._gate(value, link.op, self.gradient(value))
             elif not isinstance(link.op, Conv):
-                self._channelwise(value, link.op, link.sources, gradient)
+                self._channelwise(value, link.op, link.sources, self.gradient(value))
             elif is_depthwise(link.op, self.shapes[link.sources[0]]):
-                self._depthwise_backward(value, link.op, gradient)
+                self._depthwise_backward(value, link.op)
             else:
-                self._gemm_backward(value, link.op, gradient)
+                self._gemm_backward(value, link.op)
         self.add_totals()
         for value in range(self.chain.inputs):
             if value in self.shares:
@@ -83,90 +89,153 @@ class _BackwardPlanner(GradientPlanner):
         grad = self.tensor_gradient(value, "weight")
         if grad is None:
             return None
-        return WeightTotals(Buffer(torch.float32, parts * grad.size), parts, grad.size, grad)
+        pitch = blocks(4 * grad.size, SECTOR_BYTES) * SECTOR_BYTES // 4
+        return WeightTotals(Buffer(torch.float32, parts * pitch), parts, pitch, grad.size, grad)
 
-    def _depthwise_backward(self, value: int, op: Conv, gradient: Gradient) -> None:
+    def _depthwise_backward(self, value: int, op: Conv) -> None:
         shape, multiplier = self.geometry(value), op.channels // op.groups
-        tile = self.tiling.depthwise(op.kernel, op.stride, any_channels_last(gradient.maps))
-        rows = blocks(shape.height, tile.rows * op.stride)
-        cells = shape.batch * rows * blocks(shape.width, op.stride)
-        _, parts = self.tiling.grid(tile, op.channels, cells)
+        strands, weight = self.strands(self.link(value).sources), self.tensor(value, "weight")
+        one_launch = multiplier == len(strands) == 1 and self.wants(value, "weight")
+        gradient = self.gradient(value, merges=one_launch)
+        other = self._handed.pop(value, None)
+        product, cells, cell = self.cells(value, gradient.maps, True, other)
+        if gradient.totals:
+            tally = gradient.totals.tally._replace(step=PartStep(cell.lanes))
+            gradient = gradient._replace(totals=gradient.totals._replace(tally=tally))
+        _, parts = self.cell_grid(op.channels, product or other, cells, cell)
         totals = self._weight_shares(value, parts)
-        weight = self.tensor(value, "weight")
-        for strand in self.strands(self.link(value).sources):
+        for strand in strands:
             source, channels = strand.values[0], strand.channels[0]
             wanted, sink = self.call.value_needs_grad[source], None
             # With a multiplier, one sweep cannot hold every copy's weight gradient in registers.
             if wanted and multiplier > 1:
-                grid = self.tiling.grid(tile, len(channels), cells)
+                grid = self.cell_grid(len(channels), None, cells, cell)
                 self.launch(
                     "depthwise_backward",
                     grid,
                     *(gradient, self.table(strand.positions), self.table(channels), len(channels)),
-                    *(weight, self.sink(source, channels, grid[1]), None, None, shape),
+                    *(weight, self.sink(source, channels, grid[1]), None, None, None, None),
+                    *(shape, cells, cell),
                     MULTIPLIER=multiplier,
-                    **tile.constants,
                 )
             elif wanted:
                 sink = self.sink(source, channels, parts)
             if sink or totals:
-                table, source_table, count = self.depthwise_tables(strand, multiplier)
-                shares = (self.value(source), totals.shares) if totals else (None, None)
+                table, source_table, count = self.depthwise_tables(
+                    strand, multiplier, gradient.maps
+                )
                 self.launch(
                     "depthwise_backward",
-                    (blocks(count, tile.channels), parts),
-                    *(gradient, table, source_table, count, weight, sink, *shares, shape),
+                    (self.cell_grid(count, product or other, cells, cell)[0], parts),
+                    *(gradient, table, source_table, count, weight, sink),
+                    *(totals and self.value(source), product, other, totals),
+                    *(shape, cells, cell),
                     MULTIPLIER=1,
-                    **tile.constants,
                 )
         if totals:
             self.total_later(totals)
 
-    def _gemm_backward(self, value: int, op: Conv, gradient: Gradient) -> None:
-        sources, shape, taps = self.link(value).sources, self.geometry(value), op.kernel**2
-        grouping = self.grouping(value, op)
-        strands = self.strands(sources)
-        inputs = [self.raws[s.values[0]] for s in strands if s.values[0] < self.chain.inputs]
-        large = self.takes_large_tiles(value, op, gradient.maps, *inputs)
+    def _hands_over(self, value: int, strand: Strand, conv: Transposed) -> bool:
+        """Leaves a projection's share of a wide gradient to the depthwise conv that adds the next.
 
-        def weight_tiling(width: int) -> tuple[GemmTile, int]:
-            tile = self.tiling.over_pixels(grouping.outputs, width * taps, large)
-            down = blocks(grouping.outputs, tile.rows)
-            return tile, op.groups * down * blocks(width * taps, tile.columns)
+        That is the case of an SdcBlock, which projects both the input and the result of that conv.
+        """
+        (source,), (channels,) = strand.values, strand.channels
+        strands = self.strands(self.link(value).sources)
+        hosts = [each.values[0] for each in strands if each.values[0] in self.readers[source]]
+        # It loads the narrow gradient and, for the norm's sake, the narrow result.
+        loads, math = 2 * conv.grouping.outputs, conv.steps.math
+        if not (
+            self.is_pointwise(value)
+            and conv.product is None
+            and len(hosts) == 1
+            and self.can_host_product(hosts[0])
+            and self.tiling.fits_in_cells(conv.source.width, loads, math)
+            and len(channels) == self.shapes[source].channels
+            and self._is_read_only_by(source, value, hosts[0])
+            and [each.values for each in strands].count(strand.values) == 1
+        ):
+            return False
+        self._handed[hosts[0]] = conv._replace(
+            source=conv.source._replace(value=None),
+            steps=IN_CELLS.steps(math, conv.grouping.outputs),
+        )
+        return True
 
-        tile, across = weight_tiling(grouping.inputs)
-        tiles = blocks(pixel_count(self.shapes[value]), tile.depth)
-        share_parts = self.tiling.parts(tiles, across, _WEIGHT_PROGRAMS * len(strands))
+    def _is_read_only_by(self, source: int, *users: int) -> bool:
+        """Through any Gathers, too. Their shares of its gradient are then the only ones."""
+        reading = {
+            value
+            for value, link in enumerate(self.chain.links, self.chain.inputs)
+            if not isinstance(link.op, Gather)
+            and any(origin == source for each in link.sources for origin, _ in self.origins[each])
+        }
+        return source not in self.shares and reading == set(users)
+
+    def _gemm_backward(self, value: int, op: Conv) -> None:
+        gradient, product = self.gradient(value), None
+        if gradient.raw and gradient.raw.data is None:
+            gradient, product = gradient._replace(raw=None), self.product(value)[0]
+        maps = gradient.maps, *self.stored_sources(value)
+        shape, grouping, taps = self.geometry(value), self.grouping(value, op, *maps), op.kernel**2
+        strands = self.strands(self.link(value).sources)
+        itemsize = self.vector_itemsize(value, op, *maps)
+        widths = [self.gemm_source(strand, op, grouping, None).width for strand in strands]
+        tile = self.tiling.over_channels(max(widths), grouping.outputs * taps, itemsize)
+        tile = self.tiling.for_gradient(tile, itemsize)
+        share_tile = self.tiling.over_pixels(grouping.outputs, max(widths) * taps, itemsize)
+
+        def share_programs(width: int) -> int:
+            down = blocks(grouping.outputs, share_tile.rows)
+            return op.groups * down * blocks(width * taps, share_tile.columns)
+
+        least = max(share_tile.depth, self.tiling.least_weight_pixels)
+        runs = blocks(pixel_count(self.shapes[value]), least)
+        share_parts = self.tiling.parts(runs, sum(map(share_programs, widths)), _WEIGHT_PROGRAMS)
         totals = self._weight_shares(value, share_parts)
-        for strand in strands:
+
+        weight = self.tensor(value, "weight")
+        steps = tile.steps(self.dot_math(value, op), grouping.outputs * taps)
+
+        def job(strand: Strand) -> GemmJob:
             source = strand.values[0]
-            read = self.gemm_source(strand, grouping, self.value(source) if totals else None)
-            share_tile, share_across = weight_tiling(read.width)
-            share_programs = share_across * share_parts if totals else 0
-            tile = self.tiling.over_channels(read.width, grouping.outputs * taps, large)
+            read = self.gemm_source(strand, op, grouping, self.value(source) if totals else None)
+            weight_programs = share_programs(read.width) * share_parts if totals else 0
+            conv = Transposed(gradient, product, read, weight, shape, grouping, steps)
+            if not self.call.value_needs_grad[source] or self._hands_over(value, strand, conv):
+                return GemmJob(conv, weight_programs, None, 0, 0)
             across = op.groups * blocks(read.width, tile.rows)
-            sink, parts = None, 0
-            if self.call.value_needs_grad[source]:
-                tiles = blocks(pixel_count(self.shapes[source]), tile.columns)
-                parts = self.tiling.parts(tiles, across)
-                sink = self.sink(source, strand.channels[0], parts)
-            if sink or totals:
+            tiles = blocks(pixel_count(self.shapes[source]), tile.columns)
+            parts = self.tiling.parts(tiles, across * len(strands))
+            sink = self.sink(source, strand.channels[0], parts)
+            return GemmJob(conv, weight_programs, sink, across * parts, parts)
+
+        for together in _in_pairs(strands):
+            jobs = tuple(map(job, together))
+            if programs := sum(each.weight_programs + each.sink_programs for each in jobs):
                 self.launch(
                     "gemm_backward",
-                    (share_programs + across * parts, 1),
-                    *(gradient, read, shape, grouping),
-                    *(self.tensor(value, "weight"), sink, parts),
-                    *(totals and totals.shares, share_parts, share_programs),
+                    (programs, 1),
+                    *(jobs, totals),
                     CHANNELS=tile.rows,
                     PIXELS=tile.columns,
-                    DEPTH=tile.depth,
                     OUTPUTS=share_tile.rows,
                     INPUTS=share_tile.columns,
                     SPAN=share_tile.depth,
-                    MATH=self.dot_math(value, op),
                 )
         if totals:
             self.total_later(totals)
+
+
+def _in_pairs(strands: Sequence[Strand]) -> list[list[Strand]]:
+    """Two strands can share a launch, unless they add to the same gradient."""
+    pairs: list[list[Strand]] = []
+    for strand in strands:
+        if pairs and len(pairs[-1]) == 1 and pairs[-1][0].values != strand.values:
+            pairs[-1].append(strand)
+        else:
+            pairs.append([strand])
+    return pairs
 
 
 def plan_backward(setting: Setting, channels_last: Sequence[bool | None]) -> BackwardPlan:

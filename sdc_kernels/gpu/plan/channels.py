@@ -48,6 +48,15 @@ def by_group(strand: Strand, groups: int, group_in: int) -> tuple[int, list[int]
     return width, [channel for channel, _ in rows], [column for _, column in rows]
 
 
+def run_length(entries: Sequence[int], longest: int) -> int:
+    """The most, of ``longest`` and its halves, that ``Runs`` may say of a table. Padding counts."""
+    starts = entries[::longest]
+    runs = [-1 if start < 0 else start + i for start in starts for i in range(longest)]
+    if runs == list(entries) and all(start < 0 or start % longest == 0 for start in starts):
+        return longest
+    return run_length(entries, longest // 2)
+
+
 @functools.cache
 def on_device(entries: tuple[int, ...], device: torch.device) -> Tensor:
     """Never freed, since a captured CUDA graph may outlive the plan that it was made from."""

@@ -7,8 +7,8 @@ import torch
 from ...chain.ops import Gather
 from ..records import Maps, Result, Value
 from .launches import Fresh, ProgramPlan
-from .planner import Planner, Setting, memory_format
-from .tiling import blocks
+from .planner import Planner
+from .values import Setting, memory_format
 
 
 class _ForwardPlanner(Planner):
@@ -25,26 +25,23 @@ class _ForwardPlanner(Planner):
             if not isinstance(link.op, Gather):
                 if output and self.is_stored_finished(value):
                     raw, output = output, None
+                elif self.is_unstored(value):
+                    raw = self.unstored(value)
                 else:
                     raw = self.setting.saved.get(("raw", value)) or self.maps(value)
                 self._add_link(value, raw)
             if output:
                 self.channelwise(None, [value], value, Result(Value(output)))
+        for value in list(self.tallies):
+            self.value(value)  # Nothing read it, but its running statistics still move.
         return self.program()
 
     def _add_link(self, value: int, raw: Maps) -> None:
         self.raws[value] = raw
         norm = self.link(value).norm
-        winners = self.setting.saved.get(("winners", value))
-        moments, parts = self.compute(value, raw, bool(norm and norm.batch), winners)
-        if moments and (normalizer := self.normalizer(value)):
-            sizes = self.tiling.totals()
-            self.launch(
-                "total_statistics",
-                (blocks(raw.channels, sizes["ROWS"]), 1),
-                *(moments, parts, raw.channels, normalizer.mean, normalizer.variance),
-                **sizes,
-            )
+        tally = bool(norm and norm.batch)
+        if raw.data is not None or tally:
+            self.compute(value, raw, tally, self.setting.saved.get(("winners", value)))
 
 
 def plan_forward(setting: Setting) -> ProgramPlan:

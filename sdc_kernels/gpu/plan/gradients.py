@@ -16,16 +16,21 @@ import torch
 from ...chain.analysis import pixel_count
 from ...chain.ops import Conv, Op, Pool, Role, Slot, Upsample
 from ...chain.shapes import slot_shape
-from ..records import Gradient, Maps, NormTotals, Sink, Value, WeightTotals
-from .launches import Buffer, Draft, Fresh
-from .planner import Planner, Setting, any_channels_last, geometry, memory_format, op_name
+from ..records import Gradient, Maps, NormTotals, Sink, Tally, Value, WeightTotals
+from .launches import Buffer, Channels, Draft, Fresh
+from .planner import Planner
 from .scratch import padded
 from .tiling import blocks
+from .values import Setting, any_channels_last, geometry, memory_format, op_name
 
 _SUMMED: tuple[Role, ...] = "scale", "shift", "bias"
 """The tensors whose gradients follow from a sink's sums."""
 _WORTH_RECOMPUTING = 2
 """A result this many times the size of its source is made again instead of being saved."""
+_SMALL = 8
+"""Unless it is this many times smaller than the largest, and so not worth a launch."""
+_MOST_WAITING = 3
+"""Weights whose sums share a launch. Each number of them is a compilation."""
 
 
 @dataclass
@@ -39,6 +44,8 @@ class _Shares:
     """The sink that wrote all of it, and its launch's number of parts."""
     zeroed: set[int] = field(default_factory=set)
     """Channels that have had no share yet."""
+    lent_by: tuple[Draft, int] | None = None
+    """The sink that wrote the borrowed memory."""
 
 
 class GradientPlanner(Planner):
@@ -47,7 +54,8 @@ class GradientPlanner(Planner):
         self.shares: dict[int, _Shares] = {}
         self.operands: list[int] = []
         """Whose gradient each fresh tensor is."""
-        self._waiting: WeightTotals | None = None
+        self._largest = max(math.prod(self.shapes[own[0][0]]) for own in self.origins)
+        self._waiting: list[WeightTotals] = []
 
     def saved(self, kind: str, value: int, dtype: torch.dtype | None = None) -> Maps:
         """Has the forward pass, which is planned later, keep a tensor."""
@@ -62,12 +70,15 @@ class GradientPlanner(Planner):
         if value in self.chain.outputs and self.is_stored_finished(value):
             return True
         link, shape = self.link(value), self.shapes[value]
-        grows = math.prod(shape) >= _WORTH_RECOMPUTING * math.prod(self.shapes[link.sources[0]])
+        source = math.prod(self.shapes[link.sources[0]])
+        grows = math.prod(shape) >= max(_WORTH_RECOMPUTING * source, self._largest / _SMALL)
         return isinstance(link.op, Conv | Upsample) and grows and shape.height * shape.width > 1
 
     def raw(self, value: int) -> Maps:
         if value not in self.raws:
-            if self._is_recomputed(value):
+            if self.is_unstored(value):
+                self.raws[value] = self.unstored(value)
+            elif self._is_recomputed(value):
                 self.raws[value] = self.maps(value)
                 self.compute(value, self.raws[value])
             else:
@@ -110,7 +121,7 @@ class GradientPlanner(Planner):
         if len(channels) == count:
             # If this share is the last, its launch reads the value, which may need recomputing.
             self._value_to_settle(value)
-            sink = Draft(Sink(self._new_maps(value), prior))
+            sink = Draft(Sink(self._new_maps(value), count, prior))
             self.shares[value] = _Shares(sink.argument.maps, last=(sink, parts))
             return sink
         if before and before.zeroed.issuperset(channels):
@@ -121,7 +132,7 @@ class GradientPlanner(Planner):
             if before is None:
                 self.shares[value].zeroed = set(range(count))
         self.shares[value].zeroed.difference_update(channels)
-        return Draft(Sink(self.shares[value].maps, prior))
+        return Draft(Sink(self.shares[value].maps, count, prior))
 
     def _copy(self, value: int) -> None:
         """Adds a share of zero, which moves the sum so far into memory of its own."""
@@ -143,7 +154,9 @@ class GradientPlanner(Planner):
             whole = tuple(range(self.shapes[source].channels))
             same = tuple(positions) == tuple(channels) == whole
             if same and gradient.maps.channels == len(whole) and source not in self.shares:
-                self.shares[source] = _Shares(gradient.maps, borrowed=True)
+                lender = self.shares.get(value)
+                writer = lender.last if lender and lender.maps is gradient.maps else None
+                self.shares[source] = _Shares(gradient.maps, borrowed=True, lent_by=writer)
                 return
         shape = geometry(self.shapes[source], self.shapes[value], op)
         read = gradient or self.shares.get(source)
@@ -154,50 +167,70 @@ class GradientPlanner(Planner):
         self.launch(
             "channelwise_backward",
             grid,
-            *(gradient, self.table(positions), len(channels)),
+            *(gradient, self.table(positions), (Channels if layout else int)(len(channels))),
             *(self.sink(source, channels, grid[1]), self.table(channels), *gate, winners, shape),
             OP=op_name(op),
             **tile.constants,
         )
 
-    def gradient(self, value: int) -> Gradient:
-        """Closes a value's shares, and returns the gradient of its op's raw result."""
+    def _lender_can_settle(self, value: int) -> bool:
+        """Whether the launch that wrote a Sum's gradient can form this term's sums as well."""
+        writer = self.shares[value].lent_by
+        if writer is None or self.link(value).activation or self._is_recomputed(value):
+            return False
+        return writer[0].argument.value is None and writer[0].argument.sums is None
+
+    def gradient(self, value: int, merges: bool = False) -> Gradient:
+        """Closes a value's shares, and returns the gradient of its op's raw result.
+
+        ``merges`` lets the one launch that reads the gradient add up the sums.
+        """
         link, norm = self.link(value), self.normalizer(value)
         maps, needs_sums = self.shares[value].maps, self._needs_sums(value)
         if not (link.activation or needs_sums):
             return Gradient(maps, norm)
-        if self.shares[value].last is None:
+        last, stores = self.shares[value].last, True
+        if last is None and self._lender_can_settle(value):
+            last = self.shares[value].lent_by
+        elif last is None:
             self._copy(value)
-            stores = bool(link.activation)
-        else:
-            stores = True
-        last = self.shares[value].last
+            last, stores = self.shares[value].last, bool(link.activation)
         assert last is not None
         sink, parts = last
         sums = Buffer(torch.float32, 2 * maps.channels * parts) if needs_sums else None
         maps = sink.argument.maps if stores else maps
         settled = self._value_to_settle(value)
-        sink.argument = Sink(maps if stores else None, sink.argument.prior, settled, sums)
+        sink.argument = sink.argument._replace(
+            maps=maps if stores else None, value=settled, sums=sums
+        )
         batch = link.norm and link.norm.batch
         terms = Buffer(torch.float32, 2 * maps.channels) if batch else None
+        gradient = Gradient(maps, norm, self.raw(value) if batch else None, terms)
         if sums:
+            tally = Tally(sums, parts, maps.channels, self.tiling.part_step)
             grads = [self.tensor_gradient(value, role) for role in _SUMMED]
-            samples = float(pixel_count(self.shapes[value]))
-            self.add_totals(NormTotals(sums, parts, maps.channels, samples, norm, terms, *grads))
-        return Gradient(maps, norm, self.raw(value) if batch else None, terms)
+            totals = NormTotals(tally, float(pixel_count(self.shapes[value])), *grads)
+            if merges and self.can_merge(maps, range(maps.channels)):
+                return gradient._replace(totals=totals)
+            self.add_totals(totals, gradient)
+        return gradient
 
     def total_later(self, weight: WeightTotals) -> None:
         """Nothing reads a weight's gradient, so its sum waits to share the next norm's launch."""
-        self.add_totals()
-        self._waiting = weight
+        if len(self._waiting) == _MOST_WAITING:
+            self.add_totals()
+        self._waiting.append(weight)
 
-    def add_totals(self, norm: NormTotals | None = None) -> None:
-        weight, self._waiting = self._waiting, None
+    def add_totals(self, job: NormTotals | None = None, gradient: Gradient | None = None) -> None:
+        weights, self._waiting = tuple(self._waiting), []
         sizes = self.tiling.totals()
-        programs = blocks(norm.channels, sizes["ROWS"]) if norm else 0
-        programs += blocks(weight.size, sizes["WEIGHTS"]) if weight else 0
+        programs = blocks(job.tally.channels, sizes["ROWS"]) if job else 0
+        programs += sum(blocks(weight.size, sizes["WEIGHTS"]) for weight in weights)
+        norm, terms = (gradient.norm, gradient.terms) if gradient else (None, None)
         if programs:
-            self.launch("total_gradients", (programs, 1), norm, weight, **sizes)
+            self.launch(
+                "total_gradients", (programs, 1), job, norm, terms, weights or None, **sizes
+            )
 
     def hand_over(self, value: int) -> None:
         """Makes an input's gradient one of the program's results."""

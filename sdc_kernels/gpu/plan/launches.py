@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..records import leaves
+from ..records import leaves, map_leaves
 
 
 @dataclass(eq=False)
@@ -32,12 +32,24 @@ def buffers_in(arguments: tuple[Any, ...]) -> list[Buffer]:
     return list(dict.fromkeys(leaf for _, leaf in leaves(arguments) if isinstance(leaf, Buffer)))
 
 
-class Area(int):
-    """A map's size. Kernels are compiled for whether 4 or 16 divides it, to load whole vectors."""
+class Size(int):
+    """A kernel is compiled for which of ``DIVISORS`` divides it, so as to load whole vectors."""
+
+    DIVISORS: tuple[int, ...] = ()
 
     @property
     def divisor(self) -> int:
-        return 16 if self % 16 == 0 else 4 if self % 4 == 0 else 1
+        return next((each for each in self.DIVISORS if self % each == 0), 1)
+
+
+class Area(Size):
+    DIVISORS = 16, 4
+
+
+class Channels(Size):
+    """Only for channels-last maps."""
+
+    DIVISORS = 8, 2
 
 
 @dataclass(eq=False)
@@ -55,8 +67,8 @@ class LaunchPlan(NamedTuple):
     """For the kernel's remaining parameters, which are set at compile time."""
 
     def without_drafts(self) -> LaunchPlan:
-        final = (each.argument if isinstance(each, Draft) else each for each in self.arguments)
-        return self._replace(arguments=tuple(final))
+        final = map_leaves(lambda x: x.argument if isinstance(x, Draft) else x, self.arguments)
+        return self._replace(arguments=final)
 
 
 class Fresh(NamedTuple):

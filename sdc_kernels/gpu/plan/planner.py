@@ -1,267 +1,136 @@
-"""What both passes' planners share: where each value and tensor is, and launching a link's op."""
+"""Launching a link's op, which the forward pass does for all and the backward pass for some."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from ...chain.analysis import Window, pixel_count, slot_size, window_of
-from ...chain.call import Call
-from ...chain.ops import Conv, Gate, Gather, Link, Mean, Op, Pool, Role, Slot, Upsample
-from ...chain.shapes import Shape, channel_origins
+from ...chain.analysis import pixel_count
+from ...chain.ops import Conv, Mean, Op, Pool
 from ..records import (
+    Cell,
     GemmSource,
-    Geometry,
     Grouping,
-    MapLayout,
     Maps,
-    NamedActivation,
-    Normalizer,
+    Product,
     Result,
+    Runs,
+    Sweep,
+    Tally,
+    Transposed,
     Value,
 )
 from . import channels
 from .channels import Strand
-from .launches import Area, Buffer, Fresh, LaunchPlan, ProgramPlan
-from .scratch import place_scratch
-from .tiling import LARGEST_DEPTHWISE_KERNEL, LARGEST_DEPTHWISE_STRIDE, Tiling, blocks
+from .launches import Area, Buffer, Channels
+from .tiling import IN_CELLS, PROGRAMS, GemmTile, blocks, sweep
+from .values import ValuePlanner, any_channels_last, geometry, is_depthwise, op_name
 
 
-def is_depthwise(op: Op, source: Shape) -> bool:
-    """Whether the depthwise kernels take it. They unroll the window, so it must be small."""
-    return (
-        isinstance(op, Conv)
-        and op.groups == source.channels
-        and op.kernel <= LARGEST_DEPTHWISE_KERNEL
-        and op.stride <= LARGEST_DEPTHWISE_STRIDE
-    )
-
-
-def op_name(op: Op | None) -> str:
-    """The channelwise kernels' name for an op."""
-    if isinstance(op, Pool):
-        return op.kind
-    return type(op).__name__.lower() if isinstance(op, Gate | Mean | Upsample) else "sum"
-
-
-def geometry(source: Shape, result: Shape, op: Op | None = None) -> Geometry:
-    window = window_of(op, source) if op else Window()
-    # Only a tile that reads its own pixels can load vectors.
-    area = Area if window == Window() else int
-    return Geometry(
-        source.batch,
-        source.height,
-        source.width,
-        area(source.height * source.width),
-        result.height,
-        result.width,
-        area(result.height * result.width),
-        window,
-    )
-
-
-def any_channels_last(*maps: Maps) -> bool:
-    return any(each.layout.channels_last for each in maps)
-
-
-def memory_format(channels_last: bool) -> torch.memory_format:
-    return torch.channels_last if channels_last else torch.contiguous_format
-
-
-class Tf32(NamedTuple):
-    """Which float32 gemms may round their operands to TF32."""
-
-    conv: bool
-    linear: bool
-
-
-@dataclass
-class Setting:
-    """What a call's plans depend on beyond the call itself, and what they agree on."""
-
-    call: Call
-    dtypes: tuple[torch.dtype, ...]
-    """Of the operands."""
-    channels_last: tuple[bool, ...]
-    """Of the inputs."""
-    tf32: Tf32
-    interpreted: bool
-    tiling: Tiling
-    saved: dict[tuple[str, int], Maps] = field(default_factory=dict)
-    """What the backward pass reads from the forward pass, by kind and value."""
-    saved_bytes: int = 0
-
-
-class Planner:
-    """A program's tensors begin with the operands, the statistics and the saved bytes."""
-
-    def __init__(self, setting: Setting, given: int) -> None:
-        self.setting, self.call, self.chain = setting, setting.call, setting.call.chain
-        self.shapes, self.tiling = self.call.shapes, setting.tiling
-        self.statistics_slot = len(setting.dtypes)
-        self.saved_slot = self.statistics_slot + 1
-        self.origins = channel_origins(self.chain, self.shapes)
-        self.launches: list[LaunchPlan] = []
-        self.fresh: list[Fresh] = []
-        self._given = given
-        self._slots = {slot: i for i, slot in enumerate(self.chain.slots, self.chain.inputs)}
-        self.raws = {
-            value: self.maps(value, channels_last, slot=value)
-            for value, channels_last in enumerate(setting.channels_last)
-        }
-        # Whole planes suit channel tables and odd group widths. A chain with neither keeps the
-        # caller's layout, and so transposes nothing.
-        self.inner_channels_last = self.call.channels_last and not any(
-            isinstance(link.op, Conv | Gather)
-            and not is_depthwise(link.op, self.shapes[link.sources[0]])
-            for link in self.chain.links
-        )
-
-    def program(self) -> ProgramPlan:
-        launches = [launch.without_drafts() for launch in self.launches]
-        scratch = Fresh((place_scratch(launches),), torch.uint8)
-        return ProgramPlan(launches, [*self.fresh, scratch])
-
-    def launch(self, kernel: str, grid: tuple[int, int], *arguments: Any, **constants: Any) -> None:
-        self.launches.append(LaunchPlan(kernel, grid, arguments, constants))
-
-    def add_fresh(self, fresh: Fresh) -> int:
-        self.fresh.append(fresh)
-        return self._given + len(self.fresh) - 1
-
-    def link(self, value: int) -> Link:
-        return self.chain.links[value - self.chain.inputs]
-
-    def table(self, entries: Sequence[int]) -> Tensor | None:
-        return channels.table(entries, self.call.device)
-
-    def strands(self, sources: Sequence[int]) -> list[Strand]:
-        return channels.strands([self.origins[source] for source in sources])
-
-    def maps(
-        self,
-        value: int,
-        channels_last: bool | None = None,
-        slot: int | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> Maps:
-        """A tensor of a value's shape: by default scratch memory, in the value's dtype."""
-        shape = self.shapes[value]
-        buffer = Buffer(dtype or self.call.dtypes[value], math.prod(shape), slot)
-        if channels_last is None:
-            channels_last = self.inner_channels_last
-        return Maps(buffer, shape.channels, MapLayout(channels_last and shape.channels > 1))
-
-    def operand_index(self, value: int, role: Role) -> int | None:
-        return self._slots.get(Slot(value - self.chain.inputs, role))
-
-    def tensor(self, value: int, role: Role) -> Buffer | None:
-        """Parameters may be slices of a flat buffer, so their alignment is not assumed."""
-        index = self.operand_index(value, role)
-        if index is None:
+class Planner(ValuePlanner):
+    def vector_itemsize(self, value: int, op: Conv, *maps: Maps) -> int | None:
+        """None where tiles must be small: scalar loads and full fp32 take many registers."""
+        area, (_, inputs, outputs) = self.geometry(value).area, self.grouping(value, op)
+        if not isinstance(area, Area) or self.dot_math(value, op) == "ieee":
             return None
-        size = slot_size(self.call, Slot(value - self.chain.inputs, role))
-        return Buffer(self.setting.dtypes[index], size, index, aligned=False)
-
-    def normalizer(self, value: int) -> Normalizer | None:
-        norm = self.link(value).norm
-        if norm is None:
+        along_channels = inputs % 8 == outputs % 8 == 0
+        if not all(along_channels if m.layout.channels_last else area.divisor > 1 for m in maps):
             return None
-        mean, variance = self.tensor(value, "mean"), self.tensor(value, "variance")
-        correction = 1.0
-        if norm.batch:
-            widths = [shape.channels for shape in self.call.normed_shapes]
-            place = self.chain.batch_normed.index(value - self.chain.inputs)
-            start = sum(widths[:place])
-            mean, variance = (
-                Buffer(torch.float32, widths[place], self.statistics_slot, 4 * first, False)
-                for first in (start, start + sum(widths))
-            )
-            correction = 1 - 1 / pixel_count(self.shapes[value])
-        scale, shift = self.tensor(value, "scale"), self.tensor(value, "shift")
-        return Normalizer(mean, variance, scale, shift, float(norm.eps), correction)
+        return max(m.data.dtype.itemsize for m in maps if m.data)
 
-    def is_stored_finished(self, value: int) -> bool:
-        """Whether its norm and activation come before the store, as nothing needs it raw."""
-        if value < self.chain.inputs:
-            return True
-        link = self.link(value)
-        if link.norm and link.norm.batch:
-            return False
-        return not (self.call.value_needs_grad[value] and (link.norm or link.activation))
+    def stored_sources(self, value: int) -> list[Maps]:
+        """Stand-ins with the layouts of what a link reads. Nothing is saved or recomputed."""
+        values = [strand.values[0] for strand in self.strands(self.link(value).sources)]
+        return [self.raws.get(each) or self.maps(each) for each in values]
 
-    def _finishing(self, value: int, raw: Maps) -> Value:
-        activation = self.link(value).activation
-        name = NamedActivation(activation.name) if activation else None
-        return Value(raw, self.normalizer(value), name)
-
-    def raw(self, value: int) -> Maps:
-        return self.raws[value]
-
-    def value(self, value: int) -> Value:
-        """How a kernel reads a value."""
-        raw = self.raw(value)
-        return Value(raw) if self.is_stored_finished(value) else self._finishing(value, raw)
-
-    def dot_math(self, value: int, op: Conv) -> str:
-        dtype = self.call.dtypes[value]
-        if dtype == torch.float16:
-            return "fp16"
-        if dtype == torch.bfloat16:
-            # The interpreter multiplies bfloat16 matrices as if they held integers.
-            return "ieee" if self.setting.interpreted else "bf16"
-        tf32 = self.setting.tf32.linear if op.linear else self.setting.tf32.conv
-        return "tf32" if tf32 else "ieee"
-
-    def takes_large_tiles(self, value: int, op: Conv, *maps: Maps) -> bool:
-        """Scalar loads need registers for every address, and so does a gemm in full fp32."""
-        area = self.geometry(value).area
-        vectors = isinstance(area, Area) and area.divisor > 1 and not any_channels_last(*maps)
-        return vectors and self.dot_math(value, op) != "ieee"
-
-    def geometry(self, value: int) -> Geometry:
-        link = self.link(value)
-        return geometry(self.shapes[link.sources[0]], self.shapes[value], link.op)
-
-    def grouping(self, value: int, op: Conv) -> Grouping:
-        source = self.shapes[self.link(value).sources[0]]
-        return Grouping(op.groups, source.channels // op.groups, op.channels // op.groups)
-
-    def gemm_source(self, strand: Strand, grouping: Grouping, value: Value | None) -> GemmSource:
+    def gemm_source(
+        self, strand: Strand, op: Conv, grouping: Grouping, value: Value | None
+    ) -> GemmSource:
         if strand.channels[0] == tuple(range(grouping.groups * grouping.inputs)):
             return GemmSource(value, grouping.inputs, None, None)
         width, *tables = channels.by_group(strand, grouping.groups, grouping.inputs)
+        runs = None
+        if isinstance(grouping.inputs, Channels) and op.kernel == 1:
+            runs = Runs(channels.run_length(tables[0], Channels(width).divisor))
         on_device = (channels.on_device(tuple(table), self.call.device) for table in tables)
-        return GemmSource(value, width, *on_device)
+        return GemmSource(value, width, next(on_device), next(on_device), runs)
 
-    def depthwise_tables(self, strand: Strand, multiplier: int) -> tuple[Any, Any, int]:
+    def depthwise_tables(self, strand: Strand, multiplier: int, maps: Maps) -> tuple[Any, Any, int]:
         """For each output channel of a strand, itself and its source channel; and their count."""
         outputs = [p * multiplier + copy for p in strand.positions for copy in range(multiplier)]
         sources = [channel for channel in strand.channels[0] for _ in range(multiplier)]
-        return self.table(outputs), self.table(sources), len(outputs)
+        return self.table(outputs), self.table(sources), type(maps.channels)(len(outputs))
+
+    def product(self, value: int, *others: Maps) -> tuple[Product, GemmTile]:
+        """A conv, and the tile of a launch that also touches these other tensors."""
+        op = self.link(value).op
+        assert isinstance(op, Conv)
+        maps = *others, *self.stored_sources(value)
+        grouping = self.grouping(value, op, *maps)
+        sources = tuple(
+            self.gemm_source(strand, op, grouping, self.value(strand.values[0]))
+            for strand in self.strands(self.link(value).sources)
+        )
+        itemsize = self.vector_itemsize(value, op, *maps)
+        depth = max(source.width for source in sources) * op.kernel**2
+        tile = self.tiling.over_channels(grouping.outputs, depth, itemsize)
+        tensors = self.tensor(value, "weight"), self.tensor(value, "bias")
+        steps = tile.steps(self.dot_math(value, op), depth)
+        return Product(sources, *tensors, self.geometry(value), grouping, steps), tile
+
+    def cells(
+        self, value: int, maps: Maps, backward: bool, other: Transposed | None = None
+    ) -> tuple[Product | None, Sweep, Cell]:
+        """How a depthwise conv goes through its maps, and the product that it makes, if any."""
+        shape, source = self.geometry(value), self.link(value).sources[0]
+        itemsize, product = self.call.dtypes[source].itemsize, None
+        if self.is_unstored(source):
+            product, _ = self.product(source)
+            depth = max(each.width for each in product.sources)
+            product = product._replace(steps=IN_CELLS.steps(product.steps.math, depth))
+        if product or other:
+            cell = self.tiling.with_product(shape, itemsize, backward)
+        else:
+            cell = self.tiling.depthwise(shape, maps, itemsize, backward)
+        return product, sweep(cell, shape, backward), cell
+
+    def cell_grid(
+        self, count: int, inner: Product | Transposed | None, covering: Sweep, cell: Cell
+    ) -> tuple[int, int]:
+        """A block of channels stays within one group of the product that it makes."""
+        groups = inner.grouping.groups if inner else 1
+        width = inner.source.width if isinstance(inner, Transposed) else count // groups
+        across = groups * blocks(width, cell.channels)
+        return across, self.tiling.parts(blocks(covering.cells, covering.step), across)
 
     def compute(
         self, value: int, raw: Maps, tally: bool = False, winners: Maps | None = None
-    ) -> tuple[Buffer | None, int]:
-        """Launches a link's op. With ``tally``, returns its moments and their number of parts."""
+    ) -> None:
+        """Launches a link's op. With ``tally``, it also takes the moments."""
         link = self.link(value)
         moments = Buffer(torch.float32, 0) if tally else None
-        stored = self._finishing(value, raw) if self.is_stored_finished(value) else Value(raw)
+        stored = self.finishing(value, raw) if self.is_stored_finished(value) else Value(raw)
         result = Result(stored, moments)
         if not isinstance(link.op, Conv):
             parts = self.channelwise(link.op, link.sources, value, result, winners)
         elif is_depthwise(link.op, self.shapes[link.sources[0]]):
             parts = self._depthwise(value, link.op, result)
         else:
-            parts = self._gemm(value, link.op, result)
+            parts = self._gemm(value, result)
         if moments:
             moments.size = 3 * raw.channels * parts
-        return moments, parts
+            self.tallies[value] = Tally(moments, parts, raw.channels, self.tiling.part_step)
+
+    def _read(self, strand: Strand, lanes: int) -> tuple[Value, ...]:
+        """Each value is looked up once, so that none is read from statistics still being stored."""
+        read: dict[int, Value] = {}
+        for value, own in zip(strand.values, strand.channels, strict=True):
+            if value not in read:
+                merges = self.can_merge(self.raw(value), own)
+                read[value] = self.value(value, lanes if merges else 0)
+        return tuple(read[value] for value in strand.values)
 
     def channelwise(
         self,
@@ -278,9 +147,9 @@ class Planner:
         positions = shape.batch * (tile.pixels if isinstance(op, Mean) else shape.out_area)
         _, parts = self.tiling.grid(tile, result.value.raw.channels, positions)
         for strand in strands:
-            values = tuple(map(self.value, strand.values))
+            values = self._read(strand, 0 if layout else self.tiling.part_step.parts)
             tables = tuple(map(self.table, strand.channels))
-            count = len(strand.positions)
+            count = (Channels if layout else int)(len(strand.positions))
             grid = blocks(count, tile.channels), parts
             common = self.table(strand.positions), count, result
             if isinstance(op, Mean):
@@ -289,47 +158,41 @@ class Planner:
                 )
             else:
                 arguments = values, tables, *common, winners, shape
-                constants = {"SOURCES": len(sources), "OP": op_name(op), **tile.constants}
-                self.launch("channelwise_forward", grid, *arguments, **constants)
+                self.launch(
+                    "channelwise_forward", grid, *arguments, OP=op_name(op), **tile.constants
+                )
         return parts
 
     def _depthwise(self, value: int, op: Conv, result: Result) -> int:
         shape, strands = self.geometry(value), self.strands(self.link(value).sources)
-        layout = any_channels_last(self.raw(strands[0].values[0]))
-        tile = self.tiling.depthwise(op.kernel, op.stride, layout)
-        cells = shape.batch * blocks(shape.out_height, tile.rows) * shape.out_width
-        _, parts = self.tiling.grid(tile, op.channels, cells)
+        maps, multiplier = self.raw(strands[0].values[0]), op.channels // op.groups
+        product, cells, cell = self.cells(value, maps, backward=False)
+        _, parts = self.cell_grid(op.channels, product, cells, cell)
         for strand in strands:
-            table, source_table, count = self.depthwise_tables(strand, op.channels // op.groups)
+            table, source_table, count = self.depthwise_tables(strand, multiplier, maps)
             self.launch(
                 "depthwise_forward",
-                (blocks(count, tile.channels), parts),
-                *(self.value(strand.values[0]), source_table, table, count),
-                *(self.tensor(value, "weight"), self.tensor(value, "bias"), result, shape),
-                **tile.constants,
+                (self.cell_grid(count, product, cells, cell)[0], parts),
+                *(*self._read(strand, cell.lanes), product, source_table, table, count),
+                *(self.tensor(value, "weight"), self.tensor(value, "bias"), result),
+                *(shape, cells, cell),
             )
         return parts
 
-    def _gemm(self, value: int, op: Conv, result: Result) -> int:
-        shape, grouping = self.geometry(value), self.grouping(value, op)
-        sources = tuple(
-            self.gemm_source(strand, grouping, self.value(strand.values[0]))
-            for strand in self.strands(self.link(value).sources)
-        )
-        large = self.takes_large_tiles(value, op, result.value.raw, *(s.value.raw for s in sources))
-        depth = max(source.width for source in sources) * op.kernel**2
-        tile = self.tiling.over_channels(grouping.outputs, depth, large)
-        across = op.groups * blocks(grouping.outputs, tile.rows)
-        parts = self.tiling.parts(blocks(pixel_count(self.shapes[value]), tile.columns), across)
+    def _gemm(self, value: int, result: Result) -> int:
+        product, tile = self.product(value, result.value.raw)
+        programs = PROGRAMS
+        if result.value.raw.data is None:
+            tile, programs = self.tiling.for_moments(tile), PROGRAMS // 2
+        across = product.grouping.groups * blocks(product.grouping.outputs, tile.rows)
+        tiles = blocks(pixel_count(self.shapes[value]), tile.columns)
+        parts = self.tiling.parts(tiles, across, programs)
         self.launch(
             "gemm_forward",
             (across, parts),
-            *(sources, self.tensor(value, "weight"), self.tensor(value, "bias"), result),
-            *(shape, grouping),
-            SOURCES=len(sources),
+            product,
+            result,
             CHANNELS=tile.rows,
             PIXELS=tile.columns,
-            DEPTH=tile.depth,
-            MATH=self.dot_math(value, op),
         )
         return parts

@@ -10,7 +10,7 @@ from harness import assert_chain_matches, random_operands
 from triton_plans import launches, on_triton
 
 from sdc_kernels.chain.ops import Chain, Conv, Link
-from sdc_kernels.gpu.kernels.gemm import round_to_tf32
+from sdc_kernels.gpu.kernels.products import round_to_tf32
 from sdc_kernels.runtime.autograd import run_chain
 
 # Shared between cases, so that a plan made under one setting meets the others.

@@ -2,13 +2,15 @@
 
 import chains
 import pytest
-from chains import BATCH, RELU, depthwise, single
+from chains import BATCH, RELU, SILU, depthwise, single
 from harness import LAYOUTS, assert_chain_matches
 from triton_plans import launches, on_triton
 
-from sdc_kernels.chain.ops import Conv
+from sdc_kernels.chain.ops import Chain, Conv, Link
 from sdc_kernels.gpu import executor
 from sdc_kernels.gpu.plan.tiling import Tiling
+
+EXPANDED = Chain(1, (Link(Conv(12), (0,), BATCH, SILU), Link(depthwise(12), (1,), BATCH)), (2,))
 
 
 @on_triton
@@ -19,8 +21,11 @@ from sdc_kernels.gpu.plan.tiling import Tiling
         (chains.successive(34, 1, BATCH, RELU), (1, 34, 5, 3), LAYOUTS[1]),
         (single(Conv(35, 3, 1, 1), BATCH, RELU), (2, 34, 3, 3), LAYOUTS[0]),
         (chains.excited(3, 2), (3, 3, 4, 3), LAYOUTS[0]),
+        (single(depthwise(2), BATCH, SILU), (1, 2, 3, 132), LAYOUTS[0]),
+        (single(depthwise(2, stride=2), BATCH, SILU), (2, 2, 8, 4), LAYOUTS[0]),
+        (EXPANDED, (1, 2, 3, 12), LAYOUTS[0]),
     ],
-    ids=["sdc", "channels-last", "dense", "excited"],
+    ids=["sdc", "channels-last", "dense", "excited", "overlapping", "joined", "expanded"],
 )
 def test_tiles_of_a_gpu(backend, monkeypatch, chain, size, layout):
     monkeypatch.setattr(executor, "InterpreterTiling", Tiling)
@@ -34,9 +39,9 @@ def test_compilations_do_not_grow_with_batch_or_map_size():
         return {launch.variant() for size in sizes for launch in launches(chain, size)}
 
     assert variants((n, 24, 32, 32) for n in range(1, 65)) == variants([(1, 24, 32, 32)])
-    # Before and after the stride, an area is a multiple of 16, of 4 or of neither.
-    small = variants((2, 24, h, w) for h in range(1, 9) for w in (4, 5, 6, 8))
-    assert variants((2, 24, size, size) for size in range(9, 240, 7)) <= small
+    # What matters is which small powers of two divide a side, and whether the map is tiny.
+    small = variants((2, 24, side, side) for side in range(1, 33))
+    assert variants((2, 24, side, side) for side in range(33, 240, 7)) <= small
 
 
 @pytest.mark.parametrize("size", [(65537, 6, 2, 2), (2, 6 * 65537, 2, 2), (1, 6, 4096, 4096)])
