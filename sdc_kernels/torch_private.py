@@ -66,6 +66,11 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 
 
+def graph_is_kept() -> bool:
+    """Whether backward may run again, as under ``retain_graph``. True outside of backward."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def is_transforming() -> bool:
     """Whether ``torch.func`` or forward-mode AD is."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -71,4 +71,5 @@ def never_loses(monkeypatch):
 def threads(monkeypatch):
     """Sets the thread count, and lets even the smallest chain use it."""
     monkeypatch.setattr("sdc_kernels.cpu.schedule.MACS_PER_THREAD", 1)
+    monkeypatch.setattr("sdc_kernels.cpu.schedule.MACS_PER_MEETING", 1)
     return lambda count: monkeypatch.setattr(torch, "get_num_threads", lambda: count)

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import machine
 import pytest
 import workers
 from workers import AVX2_ONLY, TUNED_ALLOCATOR, WorkerProcess
@@ -25,10 +26,11 @@ COLUMNS = (
     "peer_ms",
     "peer",
     "speedup",
-    "gfma",
+    "floor_ms",
     "native",
     "ours_mb",
     "peer_mb",
+    "processor",
 )
 ROUNDS = 5
 LONG_ROUNDS, LONG_SECONDS = 3, 0.4
@@ -39,7 +41,7 @@ _rows: dict[tuple[str, str], dict[str, Any]] = {}
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--keep", action="store_true", help=f"merge the results into {RESULTS.name}")
     parser.addoption("--compiled", action="store_true", help="also race torch.compile (slow)")
-    parser.addoption("--seed", type=int, default=4, help="of the random chains")
+    parser.addoption("--seed", type=int, default=5, help="of the random chains")
 
 
 @functools.cache
@@ -97,7 +99,8 @@ class Race:
             "peer_ms": f"{medians[peer] * 1e3:.4g}",
             "peer": peer,
             "speedup": f"{medians[peer] / medians[ours]:.2f}",
-            "gfma": f"{workload.fmas() / 1e9:.4g}",
+            "floor_ms": f"{workload.fmas() / threads / hosts[ours](machine.fma_rate) * 1e3:.4g}",
+            "processor": machine.processor(),
             "native": int(any(native)),
         }
         for column, name in (("ours_mb", ours), ("peer_mb", peer)) if memory else ():

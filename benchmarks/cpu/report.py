@@ -13,8 +13,6 @@ from random_chains import BLOCKS
 
 HERE = Path(__file__).parent
 DOCS = HERE.parents[1] / "docs"
-GFMA_PER_CORE_SECOND = 128.5
-"""With AVX-512, on the machine that the results come from."""
 CHARTED = {
     "sdcnet_s-128": "SdcNet-S",
     "sdcnet_l-128": "SdcNet-L",
@@ -33,14 +31,6 @@ def markdown(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
     return "".join(f"| {' | '.join(map(str, row))} |\n" for row in rows)
 
 
-def floor_ms(row: Row) -> str:
-    suite = row["suite"]
-    halved = suite in ("eval", "training_avx2", "training_one_thread") or (
-        suite == "frozen" and row["case"].endswith("-1")
-    )
-    return f"{float(row['gfma']) / GFMA_PER_CORE_SECOND * (1000 if halved else 500):.4g}"
-
-
 def comparison(rows: Sequence[Row]) -> str:
     header = ["case", "ours, ms", "peer, ms", "faster by", "FMA floor, ms", "peer"]
     lines = [
@@ -49,7 +39,7 @@ def comparison(rows: Sequence[Row]) -> str:
             r["ours_ms"],
             r["peer_ms"],
             f"**{r['speedup']}x**",
-            floor_ms(r),
+            r["floor_ms"],
             r["peer"],
         ]
         for r in rows
@@ -68,7 +58,7 @@ def summary(rows: Sequence[Row], groups: dict[str, Callable[[str], bool]]) -> st
         members = [row for row in rows if belongs(row["case"])]
         ratios = [float(row["speedup"]) for row in members]
         over_floor = statistics.geometric_mean(
-            float(r["ours_ms"]) / float(floor_ms(r)) for r in members
+            float(r["ours_ms"]) / float(r["floor_ms"]) for r in members
         )
         native = sum(int(row["native"]) for row in members)
         mean = f"**{statistics.geometric_mean(ratios):.2f}x**"
@@ -141,6 +131,8 @@ def chart(rows: Sequence[Row]) -> Figure:
 def main() -> None:
     with (HERE / "results.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
+    if len(processors := {row["processor"] for row in rows}) > 1:
+        raise SystemExit(f"the page names one processor, but the results come from {processors}")
     chart(rows).savefig(DOCS / "speed.png", dpi=110)
     page = DOCS / "benchmarks.md"
     marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -1,4 +1,4 @@
-"""Time and memory with more work, changing shapes and denormal values, and once deployed."""
+"""Time and memory with more work, more threads, changing shapes and denormals, and deployed."""
 
 from __future__ import annotations
 
@@ -6,14 +6,17 @@ import contextlib
 import random
 import statistics
 import timeit
+from collections.abc import Callable
+from unittest import mock
 
 import sdc_models
 import torch
+import torchvision
 from torch import Tensor, nn
 from workers import WorkerProcess, status_bytes
 
 import sdc_kernels as sk
-from sdc_kernels.cpu import pool
+from sdc_kernels.cpu import executor, isa, pool
 
 
 def step(model: nn.Module, images: Tensor) -> None:
@@ -38,6 +41,43 @@ def growth() -> None:
         work = batch * side**2 / (128 * 32**2)
         cost = f"{taken * 1e3:.0f} ms, {pool.usage().peak / 1e6:.0f} MB of buffers"
         print(f"{work:.1f}x the work (batch {batch}, {side}x{side}): {cost}")
+
+
+def many_threads() -> None:
+    """Counts hold on any machine, but the work is timed on one thread."""
+    own_threads = torch.get_num_threads()
+    mobilenet = sk.fuse(torchvision.models.mobilenet_v2())
+    for name, model, shape in [
+        ("sdcnet_s", sdc_models.create_model("sdcnet_s"), (128, 3, 32, 32)),
+        ("MobileNetV2", mobilenet, (32, 3, 224, 224)),
+        ("MobileNetV2", mobilenet, (128, 3, 64, 64)),
+    ]:
+        images = torch.randn(shape)
+        torch.set_num_threads(1)
+        work = seconds(model, images)
+        for threads in own_threads, 16, 64:
+            sk.release_workspace()
+            with mock.patch.object(executor, "setting", lambda n=threads: (isa.current(), n)):
+                meetings = meetings_in(lambda model=model, images=images: step(model, images))
+            between = f"{work / threads / meetings * 1e6:.0f} us of work between two"
+            buffers = f"{pool.usage().peak / 1e6:.0f} MB of buffers"
+            print(f"{name} {shape}, {threads} threads: {meetings} meetings, {between}, {buffers}")
+    torch.set_num_threads(own_threads)
+
+
+def meetings_in(run: Callable[[], None]) -> int:
+    """The kernels return their count."""
+    counts: list[int] = []
+    plan = isa.load(isa.current()).Plan
+
+    def counting(kernel: Callable[..., int]) -> Callable[..., None]:
+        return lambda *arguments: counts.append(kernel(*arguments))
+
+    with mock.patch.multiple(
+        plan, forward=counting(plan.forward), backward=counting(plan.backward)
+    ):
+        run()
+    return sum(counts)
 
 
 def changing_shapes() -> None:
@@ -78,6 +118,7 @@ def footprints() -> None:
 
 if __name__ == "__main__":
     growth()
+    many_threads()
     changing_shapes()
     denormals()
     footprints()

@@ -61,6 +61,7 @@ DEPLOYED = [
         for batch in (1, 100)
     ),
     *((name, batch) for name in ("psdnet50", "torchvision:mobilenet_v2") for batch in (1, 100)),
+    *((f"torchvision:{name}", 1) for name in ("mobilenet_v3_large", "efficientnet_b0")),
     ("sdcnet_btd", 155),
 ]
 
@@ -70,7 +71,9 @@ def test_training(race: Race, name: str, batch: int) -> None:
     race(Training(name, batch), memory=True)
 
 
-@pytest.mark.parametrize(("name", "batch"), [("sdcnet_s", 128)])
+@pytest.mark.parametrize(
+    ("name", "batch"), [("sdcnet_s", 128), ("psdnet50", 128), ("torchvision:mobilenet_v2", 32)]
+)
 def test_training_avx2(race: Race, name: str, batch: int) -> None:
     race(Training(name, batch), avx2=True)
 

@@ -118,18 +118,21 @@ struct CallCapsules {
   // Only in backward.
   const Capsules* input_grads = nullptr;
   const Capsules* tensor_grads = nullptr;
+  bool keeps_saved = false;
 };
 
-void check_and_run(const Plan& plan, const CallCapsules& given) {
+int check_and_run(const Plan& plan, const CallCapsules& given) {
   const bool backward = given.input_grads != nullptr;
   Arguments arguments;
   arguments.backward = backward;
+  arguments.keeps_saved = given.keeps_saved;
   arguments.inputs = input_views(plan, given.inputs, /*grads=*/false);
   arguments.outputs = output_views(plan.graph, given.outputs, /*grads=*/backward);
   arguments.tensors = addresses(plan, given.tensors, /*grads=*/false);
   arguments.statistics = given.statistics.floats(2 * plan.statistics, "statistics");
   arguments.saved = given.saved.bytes(saved_bytes(plan), "saved");
-  arguments.workspace = given.workspace.bytes(workspace_bytes(plan, backward), "workspace");
+  arguments.workspace =
+      given.workspace.bytes(workspace_bytes(plan, backward, given.keeps_saved), "workspace");
   if (backward) {
     arguments.input_grads = input_views(plan, *given.input_grads, /*grads=*/true);
     arguments.tensor_grads = addresses(plan, *given.tensor_grads, /*grads=*/true);
@@ -139,34 +142,35 @@ void check_and_run(const Plan& plan, const CallCapsules& given) {
     require_dtype_of(arguments.inputs[0], arguments.input_grads);
   }
   const WithoutGil without_gil;
-  run(plan, arguments);
+  return run(plan, arguments);
 }
 
-void forward(const Plan& plan, const py::iterable& inputs, const Capsules& tensors,
-             const py::iterable& outputs, py::handle statistics, py::handle saved,
-             py::handle workspace) {
-  check_and_run(plan, {.inputs = Capsules(inputs),
-                       .tensors = tensors,
-                       .outputs = Capsules(outputs),
-                       .statistics = Capsule(statistics),
-                       .saved = Capsule(saved),
-                       .workspace = Capsule(workspace)});
+int forward(const Plan& plan, const py::iterable& inputs, const Capsules& tensors,
+            const py::iterable& outputs, py::handle statistics, py::handle saved,
+            py::handle workspace) {
+  return check_and_run(plan, {.inputs = Capsules(inputs),
+                              .tensors = tensors,
+                              .outputs = Capsules(outputs),
+                              .statistics = Capsule(statistics),
+                              .saved = Capsule(saved),
+                              .workspace = Capsule(workspace)});
 }
 
-void backward(const Plan& plan, const py::iterable& inputs, const Capsules& tensors,
-              const py::iterable& output_grads, py::handle statistics, py::handle saved,
-              py::handle workspace, const py::iterable& input_grads,
-              const py::iterable& tensor_grads) {
+int backward(const Plan& plan, const py::iterable& inputs, const Capsules& tensors,
+             const py::iterable& output_grads, py::handle statistics, py::handle saved,
+             py::handle workspace, const py::iterable& input_grads,
+             const py::iterable& tensor_grads, bool keeps_saved) {
   const Capsules for_inputs(input_grads);
   const Capsules for_tensors(tensor_grads);
-  check_and_run(plan, {.inputs = Capsules(inputs),
-                       .tensors = tensors,
-                       .outputs = Capsules(output_grads),
-                       .statistics = Capsule(statistics),
-                       .saved = Capsule(saved),
-                       .workspace = Capsule(workspace),
-                       .input_grads = &for_inputs,
-                       .tensor_grads = &for_tensors});
+  return check_and_run(plan, {.inputs = Capsules(inputs),
+                              .tensors = tensors,
+                              .outputs = Capsules(output_grads),
+                              .statistics = Capsule(statistics),
+                              .saved = Capsule(saved),
+                              .workspace = Capsule(workspace),
+                              .input_grads = &for_inputs,
+                              .tensor_grads = &for_tensors,
+                              .keeps_saved = keeps_saved});
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cmath>
-#include <initializer_list>
 
 #include "plan/graph.h"
 
@@ -10,26 +9,27 @@ namespace sdc {
 
 constexpr int kActivations = kMemberCount<Activation>;
 
-// Within 2 ulp, and never denormal.
-SDC_INLINE Vec sigmoid(Vec x) {
-  constexpr float kLimit = 80;
-  constexpr float kRounder = 0x1.8p23f;
-  constexpr float kLog2E = 1.44269504f;
-  constexpr float kLn2High = 0.693359375f;
-  constexpr float kLn2Low = -2.12194440e-4f;
-  // exp(t) = 2^n exp(r), with |r| <= ln(2) / 2 and a Taylor series for exp(r).
-  const Vec t = at_most(at_least(-x, splat(-kLimit)), splat(kLimit));
-  const Vec shifted = t * kLog2E + kRounder;
-  const Vec n = shifted - kRounder;
-  const Vec r = t - n * kLn2High - n * kLn2Low;
-  Vec series = splat(1.f / 720);
-  for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
-    series = series * r + term;
-  const Vec power = Vec((Words(shifted) + 127) << 23);
-  return x < -kLimit ? Vec{} : 1 / (series * power + 1);
+// 1 + exp(-x), the reciprocal of the sigmoid, to about 2e-7.
+SDC_INLINE Vec sigmoid_divisor(Vec x) {
+  constexpr float kMinusLog2E = -1.44269504f;
+  // Adding this rounds to a whole number, and leaves it in the low bits with an exponent's bias.
+  constexpr float kRounder = 0x1.8p23f + 127;
+  // exp(-x) = 2^n 2^f, with |f| <= 1/2. At the lower bound, 2^n has the bits of infinity.
+  const Vec bounded = at_most(at_least(x, splat(-89)), splat(80));
+  const Vec rounded = bounded * kMinusLog2E + kRounder;
+  const Vec f = bounded * kMinusLog2E - (rounded - kRounder);
+  constexpr float kMinimax[] = {0.00132647273f, 0.00967151299f, 0.0555073358f,
+                                0.240222424f,   0.693147004f,   1};
+  Vec series = splat(kMinimax[0]);
+  unroll<5>([&](auto i) SDC_INLINE_LAMBDA { series = series * f + kMinimax[i + 1]; });
+  return series * Vec(Words(rounded) << 23) + 1;
 }
 
-SDC_INLINE Vec hardsigmoid(Vec x) { return at_most(at_least(x + 3, Vec{}), splat(6)) * (1.f / 6); }
+SDC_INLINE Vec sigmoid(Vec x) { return 1 / sigmoid_divisor(x); }
+
+SDC_INLINE Vec hardsigmoid(Vec x) {
+  return at_most(at_least(x * (1.f / 6) + 0.5f, Vec{}), splat(1));
+}
 
 template <Activation Kind>
 SDC_INLINE Vec activate(Vec x) {
@@ -39,7 +39,7 @@ SDC_INLINE Vec activate(Vec x) {
   if constexpr (Kind == kRelu6)
     return at_most(at_least(x, Vec{}), splat(6));
   if constexpr (Kind == kSilu)
-    return x * sigmoid(x);
+    return x / sigmoid_divisor(x);
   if constexpr (Kind == kHardswish)
     return x * hardsigmoid(x);
   if constexpr (Kind == kSigmoid)

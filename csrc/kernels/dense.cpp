@@ -1,31 +1,31 @@
 // Convs whose outputs each read several channels: grouped 1x1 convs, stems and dense kxk convs.
 #include <optional>
-#include <span>
 
 #include "kernels/gemm.h"
 #include "kernels/kernels.h"
 #include "kernels/pack.h"
+#include "kernels/panels.h"
 #include "kernels/sums.h"
 
 namespace sdc {
 namespace {
 
-constexpr size_t kDistantPlaneBytes = 32 << 10;
+constexpr size_t kDistantPlaneBytes = 2 << 10;
 
-// Calls body(panel, part) over this worker's share of the panels' rows or inputs, as size(panel)
-// counts them.
-template <class Size, class Body>
-void for_each_own_panel(const Worker& worker, int index, Size size, Body body) {
-  const std::vector<Panel>& panels = worker.plan.nodes[index].weight.panels[worker.slice_index];
-  int total = 0;
-  for (const Panel& panel : panels)
-    total += size(panel);
-  Range mine = worker.own_channels(index, {0, total});
-  for (const Panel& panel : panels) {
-    const Range part = mine & Range{0, size(panel)};
-    mine = mine - size(panel);
-    if (part.size() > 0)
-      body(panel, part);
+// Calls body(patch, is_first, is_last) over this worker's share, or over the current window.
+template <class Body>
+void for_each_patch(const Worker& worker, int index, const Sweep& sweep, Body body) {
+  if (!worker.node(index).is_windowed()) {
+    const std::vector<Patch>& patches = worker.own_patches(index, sweep);
+    for (const Patch& patch : patches)
+      body(patch, &patch == &patches[0], &patch == &patches.back());
+    return;
+  }
+  const Range window = worker.window.positions;
+  for (int first = window.begin; first < window.end; first += sweep.most_pixels) {
+    const Range positions = Range{first, first + sweep.most_pixels} & window;
+    // The next window goes on where this one ends.
+    body(Patch{.positions = positions}, first == window.begin, /*is_last=*/false);
   }
 }
 
@@ -42,21 +42,6 @@ int list_taps(const Worker& worker, const Phase& phase, Rows packed, int count,
     }
   }
   return depth;
-}
-
-// The activation that a gemm can apply to all of these runs itself, if they need one.
-std::optional<Activation> common_clamp(const Worker& worker, std::span<const ChannelRun> runs) {
-  const Activation activation = worker.plan.nodes[runs[0].value].value.pending_activation;
-  bool raw = false;
-  for (const ChannelRun& run : runs) {
-    const ValuePlan& value = worker.plan.nodes[run.value].value;
-    if (value.pending_activation != activation)
-      return std::nullopt;
-    raw |= value.is_raw();
-  }
-  if (!raw || !clamps(activation))
-    return std::nullopt;
-  return activation;
 }
 
 void forward_by_image(const Worker& worker, const Panel& panel, ChannelRun outputs) {
@@ -76,105 +61,127 @@ void forward_by_image(const Worker& worker, const Panel& panel, ChannelRun outpu
     float* in_lane = reinterpret_cast<float*>(results.first) + lane;
     gemv(weights, outputs.size, worker.floats, depth, in_lane, results.pitch * kLanes);
   }
-  add_moments(worker, outputs, {0, 1}, /*first=*/true);
+  take_results(worker, outputs, {0, 1}, /*first=*/true);
 }
 
-// Three ways to give a gemm its inputs. First, raw planes, which it activates as it loads them.
-void point_at_raw(const Worker& worker, const Panel& panel, Range positions) {
-  for_each_run(panel.runs, panel.inputs(), [&](ChannelRun run, int at) {
-    const Rows planes = worker.planes(run, positions);
+// Gives a gemm some of a panel's inputs: the planes themselves if they need no change, or copies.
+void point_at_values(const Worker& worker, const Panel& panel, Range inputs, Range positions,
+                     Rows scratch, Gemm& gemm) {
+  for_each_run(panel.runs, inputs, [&](ChannelRun run, int at) {
+    const Rows copies = scratch.from(at - inputs.begin);
+    const Rows values =
+        gemm.pending ? worker.planes(run, positions) : view_values(worker, run, positions, copies);
     for (int i = 0; i < run.size; ++i)
-      worker.pointers[at + i] = planes[i];
+      worker.pointers[at - inputs.begin + i] = values[i];
+    gemm.distant = values.first != copies.first && values.pitch * sizeof(Vec) > kDistantPlaneBytes;
   });
+  gemm.depth = inputs.size();
+  gemm.weight_columns = &panel.columns[inputs.begin];
 }
 
-// Second, values: the planes themselves if they need no change, or else copies.
-void point_at_values(const Worker& worker, const Panel& panel, Range positions, Rows scratch,
-                     Gemm& gemm) {
-  for_each_run(panel.runs, panel.inputs(), [&](ChannelRun run, int at) {
-    const Rows values = view_values(worker, run, positions, scratch.from(at));
-    for (int i = 0; i < run.size; ++i)
-      worker.pointers[at + i] = values[i];
-    gemm.distant = values.pitch * sizeof(Vec) > kDistantPlaneBytes;
+// The same with each tap of a packed copy.
+void point_at_taps(const Worker& worker, const Panel& panel, Range inputs, const Patch& patch,
+                   Rows packed, Gemm& gemm) {
+  fill_padding(*patch.packing, packed, inputs.size());
+  for_each_run(panel.runs, inputs, [&](ChannelRun run, int at) {
+    pack_values(worker, run, patch, packed.from(at - inputs.begin));
   });
-}
-
-// Third, each tap of a packed copy.
-void point_at_taps(const Worker& worker, const Panel& panel, const Patch& patch, Rows packed,
-                   Gemm& gemm) {
-  const int count = panel.inputs().size();
-  fill_padding(*patch.packing, packed, count);
-  for_each_run(panel.runs, panel.inputs(),
-               [&](ChannelRun run, int at) { pack_values(worker, run, patch, packed.from(at)); });
   gemm.phase = &patch.packing->phases[0];
-  gemm.depth = list_taps(worker, *gemm.phase, packed, count, panel.columns.data());
+  gemm.depth = list_taps(worker, *gemm.phase, packed, inputs.size(), &panel.columns[inputs.begin]);
   gemm.weight_columns = worker.offsets;
 }
 
-// Lines up the affines of a panel's inputs, in the worker's tables.
-PendingClamp list_affines(const Worker& worker, const Panel& panel, Activation activation) {
+// Lines up the affines of a panel's inputs in the worker's tables, if its gemm should apply them.
+std::optional<PendingClamp> list_pending_clamp(const Worker& worker, const Panel& panel,
+                                               ChannelRun outputs) {
+  const auto value_of = [&](const ChannelRun& run) { return worker.plan.nodes[run.value].value; };
+  const Activation activation = value_of(panel.runs[0]).pending_activation;
+  const auto is_alike = [&](const ChannelRun& run) {
+    return value_of(run).is_raw() && value_of(run).pending_activation == activation;
+  };
+  if (!worker.node(outputs.value).is_pointwise() || outputs.size > kMostClampingRows ||
+      !clamps(activation) || !std::ranges::all_of(panel.runs, is_alike))
+    return std::nullopt;
   float* const scales = worker.floats;
   float* const shifts = worker.floats + worker.plan.table_entries;
-  const Vec** const value_pointers = worker.pointers + worker.plan.table_entries;
-  const Rows values = worker.scratch_rows(kPendingPixels);
   for_each_run(panel.runs, panel.inputs(), [&](ChannelRun run, int at) {
     const ChannelAffine& affine = worker.call.pending_affines[run.value];
     std::copy_n(affine.scale + run.channel, run.size, scales + at);
     std::copy_n(affine.shift + run.channel, run.size, shifts + at);
-    for (int k = at; k < at + run.size; ++k)
-      value_pointers[k] = values[k];
   });
-  return {.scales = scales,
-          .shifts = shifts,
-          .activation = activation,
-          .values = values,
-          .value_pointers = value_pointers};
+  return PendingClamp{.scales = scales, .shifts = shifts, .activation = activation};
 }
 
-// What all patches have in common.
-Gemm forward_gemm(const Worker& worker, const Panel& panel, ChannelRun outputs) {
+// For the gemm that has the last of its rows' inputs.
+void let_finish(const Worker& worker, ChannelRun outputs, Gemm& gemm) {
   const Node& node = worker.node(outputs.value);
-  const NodePlan& plan = worker.plan.nodes[outputs.value];
-  Gemm gemm{.row_count = outputs.size,
-            .inputs = worker.pointers,
-            .depth = panel.inputs().size(),
-            .weight_rows = plan.weight.row_starts.data(),
-            .weight_columns = panel.columns.data(),
-            // Statistics read the results straight back.
-            .uncached = node.uncached && (!node.takes_statistics() || worker.call.backward)};
-  if (plan.value.is_finished() && panel.last_for_rows) {
-    const ChannelAffine& own = worker.call.own_affines[outputs.value];
-    gemm.scales = own.scale + outputs.channel;
-    gemm.shifts = own.shift + outputs.channel;
-    gemm.activation = node.activation;
-  }
-  return gemm;
+  // Statistics read the results straight back.
+  gemm.uncached = node.uncached && (!node.takes_statistics() || worker.call.backward);
+  if (worker.plan.nodes[outputs.value].value.contents != Contents::kClamped)
+    return;
+  const ChannelAffine& own = worker.call.own_affines[outputs.value];
+  gemm.scales = own.scale + outputs.channel;
+  gemm.shifts = own.shift + outputs.channel;
+  gemm.activation = node.activation;
 }
 
-// Some rows of one panel, over this worker's patches.
-void forward_by_patch(const Worker& worker, const Panel& panel, ChannelRun outputs) {
+// Some rows of one panel, over one patch.
+void forward_patch(const Worker& worker, const Panel& panel, ChannelRun outputs, const Patch& patch,
+                   const PendingClamp* pending) {
   const Node& node = worker.node(outputs.value);
   const NodePlan& plan = worker.plan.nodes[outputs.value];
-  const std::vector<Patch>& patches = worker.own_patches(outputs.value, *plan.forward_sweep);
   const Rows scratch = worker.scratch_rows(plan.forward_sweep->most_cells | 1);
   const float* weights = worker.call.tensor(node.weight) + outputs.channel * plan.weight.row_size;
-  const auto clamp = node.is_pointwise() ? common_clamp(worker, panel.runs) : std::nullopt;
-  const PendingClamp pending = clamp ? list_affines(worker, panel, *clamp) : PendingClamp{};
-  Gemm gemm = forward_gemm(worker, panel, outputs);
-  for (const Patch& patch : patches) {
-    if (clamp) {
-      point_at_raw(worker, panel, patch.positions);
-    } else if (node.is_pointwise()) {
-      point_at_values(worker, panel, patch.positions, scratch, gemm);
+  Gemm gemm{.rows = worker.planes(outputs, patch.positions),
+            .row_count = outputs.size,
+            .inputs = worker.pointers,
+            .weight_rows = plan.weight.row_starts.data(),
+            .pixels = patch.positions.size(),
+            .pending = pending};
+  const int depth = panel.inputs().size();
+  in_even_parts(depth, pending ? depth : dense_channels(*plan.forward_sweep), [&](Range inputs) {
+    if (node.is_pointwise()) {
+      point_at_values(worker, panel, inputs, patch.positions, scratch, gemm);
     } else {
-      point_at_taps(worker, panel, patch, scratch, gemm);
+      point_at_taps(worker, panel, inputs, patch, scratch, gemm);
     }
-    gemm.rows = worker.planes(outputs, patch.positions);
-    gemm.pixels = patch.positions.size();
-    multiply(gemm, weights, /*accumulate=*/!panel.first_for_rows, clamp ? &pending : nullptr);
+    if (panel.last_for_rows && inputs.end == depth)
+      let_finish(worker, outputs, gemm);
+    multiply(gemm, weights, /*accumulate=*/!panel.first_for_rows || inputs.begin > 0);
+  });
+}
+
+void forward_by_patch(const Worker& worker, const Panel& panel, ChannelRun outputs) {
+  const Sweep& sweep = *worker.plan.nodes[outputs.value].forward_sweep;
+  const std::optional<PendingClamp> pending = list_pending_clamp(worker, panel, outputs);
+  for_each_patch(worker, outputs.value, sweep, [&](const Patch& patch, bool first, bool) {
+    forward_patch(worker, panel, outputs, patch, pending ? &*pending : nullptr);
     if (panel.last_for_rows)
-      add_moments(worker, outputs, patch.positions, &patch == &patches[0]);
-  }
+      take_results(worker, outputs, patch.positions, first);
+  });
+}
+
+// Where no source needs a gradient, as in a stem, the weights' gradient goes over the outputs'
+// pixels. Its gemm then has as many rows as forward's.
+void add_stem_gradient(const Worker& worker, const Panel& panel, ChannelRun outputs,
+                       const Patch& patch) {
+  const NodePlan& plan = worker.plan.nodes[outputs.value];
+  const Sweep& sweep = *plan.forward_sweep;
+  const Rows scratch = worker.scratch_rows(sweep.most_pixels | 1);
+  const Rows packed{.first = scratch[kDenseBackwardChannels], .pitch = sweep.most_cells | 1};
+  float* const weight_grads = worker.weight_grad(outputs.value);
+  Gemm gemm{.inputs = worker.pointers,
+            .weight_rows = plan.weight.row_starts.data(),
+            .pixels = patch.positions.size()};
+  in_even_parts(panel.inputs().size(), dense_channels(sweep), [&](Range inputs) {
+    point_at_taps(worker, panel, inputs, patch, packed, gemm);
+    in_even_parts(outputs.size, kDenseBackwardChannels, [&](Range part) {
+      const ChannelRun some = outputs.part(part);
+      gemm.rows = view_gradients(worker, some, patch.positions, scratch);
+      gemm.row_count = some.size;
+      add_weight_gradient(gemm, weight_grads + some.channel * plan.weight.row_size);
+    });
+  });
 }
 
 // Backward of one panel. It goes over the source's pixels, so that one copy of the outputs'
@@ -186,25 +193,28 @@ class PanelBackward {
         panel_(panel),
         weight_(worker.plan.nodes[index].weight),
         sweep_(*worker.plan.nodes[index].backward_sweep),
-        outputs_(ChannelRun::of(index, panel.rows)),
+        index_(index),
         pointwise_(worker.node(index).is_pointwise()),
-        weights_(worker.call.tensor(worker.node(index).weight) + first_weight()),
-        weight_grads_(worker.weight_grad(index)),
         values_(worker.scratch_rows(sweep_.most_pixels | 1)),
         value_grads_(values_.from(kDenseBackwardChannels)),
         output_grads_{.first = value_grads_[kDenseBackwardChannels],
-                      .pitch = sweep_.most_cells | 1} {
-    if (weight_grads_)
-      weight_grads_ += first_weight();
-  }
+                      .pitch = sweep_.most_cells | 1} {}
 
   // For some of the panel's inputs, over this worker's patches.
   void run(Range inputs) {
-    for (const Patch& patch : worker_.own_patches(outputs_.value, sweep_)) {
-      load_output_gradients(patch);
-      for_each_run(panel_.runs, inputs,
-                   [&](ChannelRun run, int at) { run_backward(patch, run, at); });
-    }
+    if (pointwise_)
+      list_upcoming(inputs);
+    const int gemms = worker_.plan.graph.passes_back(worker_.node(index_)) + trains();
+    for_each_patch(worker_, index_, sweep_, [&](const Patch& patch, bool, bool is_last) {
+      upcoming_.start(patch.positions, is_last,
+                      int64_t{gemms} * panel_.rows.size() * inputs.size());
+      in_even_parts(panel_.rows.size(), dense_channels(sweep_), [&](Range rows) {
+        turn_to(rows);
+        load_output_gradients(patch);
+        for_each_run(panel_.runs, inputs,
+                     [&](ChannelRun run, int at) { run_backward(patch, run, at); });
+      });
+    });
   }
 
  private:
@@ -215,7 +225,38 @@ class PanelBackward {
     bool accumulate;
   };
 
-  int first_weight() const { return outputs_.channel * weight_.row_size; }
+  bool trains() const { return worker_.weight_grad(index_) != nullptr; }
+
+  void list_upcoming(Range inputs) {
+    const Node& node = worker_.node(index_);
+    const ChannelRun outputs = ChannelRun::of(index_, panel_.rows);
+    if (!node.is_windowed()) {
+      upcoming_.add(worker_.gradients(outputs), outputs.size);
+      if (node.takes_statistics() && !worker_.plan.nodes[index_].gradient.affine_in_place)
+        upcoming_.add(worker_.planes(outputs), outputs.size);
+    }
+    for_each_run(panel_.runs, inputs, [&](ChannelRun run, int) {
+      const Node& source = worker_.node(run.value);
+      if (trains() || worker_.plan.nodes[run.value].gradient.reads_raw)
+        upcoming_.add(worker_.planes(run), run.size);
+      if (source.needs_grad && !(source.uncached && run.overwrite))
+        upcoming_.add(worker_.gradients(run), run.size);
+    });
+  }
+
+  void turn_to(Range rows) {
+    outputs_ = ChannelRun::of(index_, rows + panel_.rows.begin);
+    const Node& node = worker_.node(index_);
+    const int first_weight = outputs_.channel * weight_.row_size;
+    weights_ = worker_.call.tensor(node.weight) + first_weight;
+    weight_grads_ = worker_.weight_grad(index_);
+    if (weight_grads_)
+      weight_grads_ += first_weight;
+    is_first_ = panel_.first_for_runs && rows.begin == 0;
+    // Derived statistics add to the sources' gradients after all slices.
+    is_last_ = panel_.last_for_runs && rows.end == panel_.rows.size() && !node.derives_statistics();
+    listed_phase_ = nullptr;
+  }
 
   void load_output_gradients(const Patch& patch) {
     if (pointwise_) {
@@ -230,10 +271,11 @@ class PanelBackward {
 
   // A run that starts at input `at` of the panel, a few channels at a time.
   void run_backward(const Patch& patch, ChannelRun run, int at) {
-    run.overwrite &= panel_.first_for_runs;
-    const bool unchanged = passes_back_unchanged(worker_, run.value);
+    run.overwrite &= is_first_;
+    run.completes &= is_last_;
+    const bool unchanged = passes_back_unchanged(worker_, run);
     in_even_parts(run.size, kDenseBackwardChannels, [&](Range part) {
-      const ChannelRun source = run.part(part);
+      ChannelRun source = run.part(part);
       const int* columns = &panel_.columns[at + part.begin];
       const Target target = target_for(source, patch.positions, unchanged);
       if (pointwise_) {
@@ -241,6 +283,7 @@ class PanelBackward {
       } else {
         sliding_backward(source, columns, patch, target);
       }
+      source.overwrite |= target.accumulate;  // The gemm has added what was there.
       if (!unchanged)
         pass_back(worker_, source, patch.positions, target.rows);
     });
@@ -249,7 +292,7 @@ class PanelBackward {
   // Stores that miss the cache cost least inside the gemm, so it writes to the planes if it may.
   Target target_for(ChannelRun source, Range positions, bool unchanged) const {
     const Node& node = worker_.node(source.value);
-    if (node.needs_grad && (unchanged || (source.overwrite && !node.uncached)))
+    if (node.needs_grad && (unchanged || (source.overwrite ? !node.uncached : source.completes)))
       return {.rows = worker_.gradients(source, positions),
               .wanted = true,
               .accumulate = !source.overwrite};
@@ -257,34 +300,21 @@ class PanelBackward {
   }
 
   void pointwise_backward(ChannelRun source, const int* columns, Range positions,
-                          const Target& target) const {
+                          const Target& target) {
     Gemm gemm{.row_count = source.size,
               .inputs = worker_.pointers,
               .depth = outputs_.size,
               .weight_rows = columns,
               .weight_columns = weight_.row_starts.data(),
-              .pixels = positions.size()};
-    if (weight_grads_)
-      add_pointwise_weight_gradient(gemm, source, positions);
+              .pixels = positions.size(),
+              .upcoming = &upcoming_};
+    if (weight_grads_) {
+      gemm.rows = view_values(worker_, source, positions, values_);
+      add_weight_gradient(gemm, weight_grads_);
+    }
     gemm.rows = target.rows;
     if (target.wanted)
       multiply(gemm, weights_, target.accumulate);
-  }
-
-  void add_pointwise_weight_gradient(Gemm& gemm, ChannelRun source, Range positions) const {
-    const std::optional<Activation> clamp = common_clamp(worker_, {&source, 1});
-    if (!clamp) {
-      gemm.rows = view_values(worker_, source, positions, values_);
-      add_weight_gradient(gemm, weight_grads_);
-      return;
-    }
-    const ChannelAffine& affine = worker_.call.pending_affines[source.value];
-    const PendingClamp pending{.scales = affine.scale + source.channel,
-                               .shifts = affine.shift + source.channel,
-                               .activation = *clamp,
-                               .values = values_};
-    gemm.rows = worker_.planes(source, positions);
-    add_weight_gradient(gemm, weight_grads_, &pending);
   }
 
   void sliding_backward(ChannelRun source, const int* columns, const Patch& patch,
@@ -317,10 +347,16 @@ class PanelBackward {
   const Panel& panel_;
   const WeightPlan& weight_;
   const Sweep& sweep_;
-  const ChannelRun outputs_;
+  const int index_;
   const bool pointwise_;
-  const float* const weights_;
-  float* weight_grads_;  // Null unless the weight is trained.
+
+  // The rows whose turn it is.
+  ChannelRun outputs_{};
+  const float* weights_ = nullptr;
+  float* weight_grads_ = nullptr;  // Null unless the weight is trained.
+  // Among those that give the inputs a gradient.
+  bool is_first_ = false;
+  bool is_last_ = false;
 
   // Scratch.
   const Rows values_;
@@ -328,6 +364,7 @@ class PanelBackward {
   const Rows output_grads_;
 
   // What the worker's tables hold.
+  Upcoming upcoming_{worker_.pointers + worker_.plan.table_entries};
   const Phase* listed_phase_ = nullptr;
   int listed_taps_ = 0;
 };
@@ -335,8 +372,7 @@ class PanelBackward {
 }  // namespace
 
 void dense_forward(const Worker& worker, int index) {
-  const auto row_count = [](const Panel& panel) { return panel.rows.size(); };
-  for_each_own_panel(worker, index, row_count, [&](const Panel& panel, Range rows) {
+  for_each_own_panel(worker, index, PanelSide::kRows, [&](const Panel& panel, Range rows) {
     const ChannelRun outputs = ChannelRun::of(index, rows + panel.rows.begin);
     if (worker.plan.nodes[index].kernel == KernelKind::kDenseByImage) {
       forward_by_image(worker, panel, outputs);
@@ -347,8 +383,15 @@ void dense_forward(const Worker& worker, int index) {
 }
 
 void dense_backward(const Worker& worker, int index) {
-  const auto input_count = [](const Panel& panel) { return panel.inputs().size(); };
-  for_each_own_panel(worker, index, input_count, [&](const Panel& panel, Range inputs) {
+  const Node& node = worker.node(index);
+  if (!node.is_pointwise() && !worker.plan.graph.passes_back(node)) {
+    for_each_own_panel(worker, index, PanelSide::kRows, [&](const Panel& panel, Range rows) {
+      for (const Patch& patch : worker.own_patches(index, *worker.plan.nodes[index].forward_sweep))
+        add_stem_gradient(worker, panel, ChannelRun::of(index, rows + panel.rows.begin), patch);
+    });
+    return;
+  }
+  for_each_own_panel(worker, index, PanelSide::kInputs, [&](const Panel& panel, Range inputs) {
     PanelBackward(worker, index, panel).run(inputs);
   });
 }

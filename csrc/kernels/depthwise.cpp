@@ -3,15 +3,12 @@
 #include <cmath>
 
 #include "kernels/depthwise_rows.h"
-#include "kernels/gemm.h"
 #include "kernels/kernels.h"
 #include "kernels/pack.h"
 #include "kernels/sums.h"
 
 namespace sdc {
 namespace {
-
-constexpr int kFirstRow[] = {0};
 
 // As in PyTorch, the first of equal values wins, and so does any NaN.
 void max_forward(const Phase& phase, const Vec* cells, const uint16_t* live, Vec* maxima,
@@ -63,126 +60,169 @@ class DepthwiseShare {
     // An average and upsampling are convs with one constant weight.
     const float weight = node_.op == OpKind::kAverage ? 1.f / node_.taps() : 1.f;
     if (node_.weight < 0)
-      std::fill_n(constant_weights_, node_.taps(), weight);
+      std::fill_n(taps_, node_.taps(), weight);
   }
 
-  void forward() const {
+  void forward() {
     const float padding = is_max_ ? -INFINITY : 0;
-    for_each_patch(padding, at_once_, [&](ChannelRun sources, int at, const Patch& patch) {
-      pack_values(worker_, sources, patch, packed_, padding);
-      patch_forward(outputs_of(at, sources.size), patch);
+    for_each_patch([&](ChannelRun sources, int at, const Patch& patch) {
+      // Rows that the patch before has activated are not activated again.
+      for (int i = 0; patch.overlap && i < sources.size; ++i)
+        std::copy_n(packed_[i] + padded_->cells - patch.overlap, patch.overlap, packed_[i]);
+      pad(patch, sources.size, padding);
+      pack_values(worker_, sources, patch, packed_, padding, patch.overlap);
+      patch_forward(sources, outputs_of(at, sources.size), patch);
     });
   }
 
-  void backward() const {
-    const int packed_rows = is_max_ ? 2 * at_once_ : at_once_;
-    for_each_patch(0, packed_rows, [&](ChannelRun sources, int at, const Patch& patch) {
+  void backward() {
+    for_each_patch([&](ChannelRun sources, int at, const Patch& patch) {
+      pad(patch, is_max_ ? 2 * at_once_ : at_once_, 0);
       if (weight_grads_)
         read_values(worker_, sources, patch.positions, values_);
-      patch_backward(outputs_of(at, sources.size), patch, worker_.node(sources.value).needs_grad);
+      patch_backward(sources, outputs_of(at, sources.size), patch);
       pass_back(worker_, sources, patch.positions, value_grads_);
     });
   }
 
  private:
-  // Calls body(source channels, index of the first, patch), with the padding in place.
+  // Calls body(source channels, index of the first, patch).
   template <class Body>
-  void for_each_patch(float padding, int packed_rows, Body body) const {
+  void for_each_patch(Body body) const {
     const Range channels =
         worker_.own_channels(index_, worker_.sliced(index_, node_.source_channels()));
-    const Packing* padded = nullptr;
     for_each_run(node_.sources, channels, [&](ChannelRun run, int at) {
       for (int first = 0; first < run.size; first += at_once_) {
         const ChannelRun sources = run.part({first, std::min(first + at_once_, run.size)});
-        for (const Patch& patch : patches_) {
-          if (padded != patch.packing)
-            fill_padding(*patch.packing, packed_, packed_rows, padding);
-          padded = patch.packing;
+        for (const Patch& patch : patches_)
           body(sources, at + first, patch);
-        }
       }
     });
+  }
+
+  void pad(const Patch& patch, int rows, float padding) {
+    if (padded_ != patch.packing || padded_rows_ < rows)
+      fill_padding(*patch.packing, packed_, rows, padding);
+    padded_ = patch.packing;
+    padded_rows_ = rows;
+  }
+
+  // Where the work after this patch starts, counted from the start of its planes: on the sweep's
+  // destination, and on the grid that it packs.
+  struct Next {
+    int channels;
+    int64_t position;
+    int64_t packed_position;
+  };
+
+  Next next_after(const Patch& patch) const {
+    const bool is_last = &patch == &patches_.back();
+    const Patch& next = is_last ? patches_[0] : (&patch)[1];
+    const std::vector<Packing::Copy>& copies = next.packing->copies;
+    const auto fresh = std::ranges::lower_bound(copies, next.overlap, {}, &Packing::Copy::cell);
+    return {.channels = is_last ? at_once_ : 0,
+            .position = next.positions.begin,
+            .packed_position = next.origin + (fresh == copies.end() ? 0 : fresh->position)};
   }
 
   ChannelRun outputs_of(int first_source, int sources) const {
     return ChannelRun::of(index_, Range{first_source, first_source + sources} * multiplier_);
   }
 
-  void patch_forward(ChannelRun outputs, const Patch& patch) const {
+  void patch_forward(ChannelRun sources, ChannelRun outputs, const Patch& patch) {
     const Rows results = worker_.planes(outputs, patch.positions);
+    const Rows source_planes = worker_.planes(sources);
+    const Next next = next_after(patch);
     for (int i = 0; i < outputs.size; ++i) {
-      const Vec* cells = packed_[i / multiplier_];
+      const int source = multiplier_ == 1 ? i : i / multiplier_;
+      Prefetches ahead{.first = source_planes[source + next.channels] + next.packed_position,
+                       .second = results[i + next.channels * multiplier_] + next.position -
+                                 patch.positions.begin};
       for (const Phase& phase : patch.packing->phases) {
         if (is_max_) {
           const uint16_t* live = &worker_.live(index_).lanes[patch.positions.begin];
-          max_forward(phase, cells, live, results[i], results[node_.channels + i]);
+          max_forward(phase, packed_[source], live, results[i], results[node_.channels + i]);
         } else {
-          filter(patch, phase, cells, outputs.channel + i, results[i], /*accumulate=*/false);
+          filter_rows(packed_phase(phase, packed_[source]), taps_of(phase, outputs.channel + i),
+                      results[i], /*accumulate=*/false, ahead);
         }
       }
     }
-    add_moments(worker_, outputs, patch.positions, &patch == &patches_[0]);
+    take_results(worker_, outputs, patch.positions, &patch == &patches_[0]);
   }
 
   // A multiplier makes more outputs than can be packed at once.
-  void patch_backward(ChannelRun outputs, const Patch& patch, bool source_needs_grad) const {
+  void patch_backward(ChannelRun sources, ChannelRun outputs, const Patch& patch) {
+    const Next next = next_after(patch);
+    const bool source_needs_grad = worker_.node(sources.value).needs_grad;
     for (int first = 0; first < outputs.size; first += at_once_) {
       const ChannelRun some = outputs.part({first, std::min(first + at_once_, outputs.size)});
       pack_gradients(worker_, some, patch, packed_);
       if (is_max_)
         pack_winners(worker_, some, patch, packed_winners_);
-      for (int i = 0; i < some.size; ++i)
-        channel_backward(patch, some.channel + i, i, (first + i) / multiplier_, source_needs_grad);
+      for (int i = 0; i < some.size; ++i) {
+        const int source = multiplier_ == 1 ? first + i : (first + i) / multiplier_;
+        const int channel = some.channel + i;
+        if (weight_grads_) {
+          add_weight_gradient(
+              patch, packed_[i], values_[source], channel,
+              both_planes(index_, channel + next.channels * multiplier_, next.packed_position));
+        }
+        if (source_needs_grad) {
+          source_gradient(
+              patch, i, value_grads_[source], channel,
+              both_planes(sources.value, sources.channel + source + next.channels, next.position));
+        }
+      }
     }
   }
 
-  // The channel's gradient is in row `packed` of the scratch, and its source is row `source`.
-  void channel_backward(const Patch& patch, int channel, int packed, int source,
-                        bool source_needs_grad) const {
-    const Vec* grads = packed_[packed];
+  Prefetches both_planes(int value, int channel, int64_t position) const {
+    return {.first = worker_.plane(value, channel) + position,
+            .second = worker_.gradient(value, channel) + position};
+  }
+
+  void add_weight_gradient(const Patch& patch, const Vec* grads, const Vec* values, int channel,
+                           Prefetches ahead) const {
+    for (const Phase& phase : patch.packing->phases) {
+      add_tap_gradients(packed_phase(phase, grads), values, weight_grads_ + channel * row_size_,
+                        ahead);
+      // The first phase has fetched as many gradients as there are.
+      ahead = {.first = values, .second = values};
+    }
+  }
+
+  // The channel's gradient is in row `packed` of the scratch.
+  void source_gradient(const Patch& patch, int packed, Vec* row, int channel, Prefetches ahead) {
+    const bool accumulate = multiplier_ > 1 && channel % multiplier_ > 0;
     for (const Phase& phase : patch.packing->phases) {
       if (is_max_) {
-        max_backward(phase, grads, packed_winners_[packed], value_grads_[source]);
-        continue;
-      }
-      if (weight_grads_)
-        add_weight_gradient(as_gemm(phase, grads, values_[source]),
-                            weight_grads_ + channel * row_size_);
-      if (source_needs_grad) {
-        const bool accumulate = channel % multiplier_ > 0;
-        filter(patch, phase, grads, channel, value_grads_[source], accumulate);
+        max_backward(phase, packed_[packed], packed_winners_[packed], row);
+      } else {
+        filter_rows(packed_phase(phase, packed_[packed]), taps_of(phase, channel), row, accumulate,
+                    ahead);
       }
     }
   }
 
-  // row (+)= the cells under one channel's weights, for the pixels of one phase.
-  void filter(const Patch& patch, const Phase& phase, const Vec* cells, int channel, Vec* row,
-              bool accumulate) const {
-    const float* weights = node_.weight < 0
-                               ? constant_weights_
-                               : worker_.call.tensor(node_.weight) + channel * row_size_;
-    if (filters_by_row(sweep_.stencil, phase)) {
-      const RowFilter rows{
-          .stencil = sweep_.stencil, .packing = *patch.packing, .accumulate = accumulate};
-      filter_rows(rows, cells, weights, row);
-    } else {
-      multiply(as_gemm(phase, cells, row), weights, accumulate);
-    }
+  PackedPhase packed_phase(const Phase& phase, const Vec* cells) const {
+    const Stencil& stencil = sweep_.stencil;
+    return {.phase = phase,
+            .cells = cells,
+            .cell_step = stencil.transposed ? 1 : stencil.stride,
+            .pixel_step = stencil.transposed ? stencil.stride : 1};
   }
 
-  // One row, with an input for each tap.
-  Gemm as_gemm(const Phase& phase, const Vec* cells, Vec* row) const {
-    const int taps = int(phase.tap_cells.size());
-    for (int tap = 0; tap < taps; ++tap)
-      worker_.pointers[tap] = cells + phase.tap_cells[tap];
-    return {.rows = {.first = row},
-            .row_count = 1,
-            .inputs = worker_.pointers,
-            .depth = taps,
-            .weight_rows = kFirstRow,
-            .weight_columns = phase.tap_weights.data(),
-            .phase = &phase,
-            .pixels = int(phase.pixels.size())};
+  // A channel's weights, in the order of a phase's taps.
+  const float* taps_of(const Phase& phase, int channel) {
+    if (node_.weight < 0)
+      return taps_;
+    const float* weights = worker_.call.tensor(node_.weight) + channel * row_size_;
+    if (phase.in_order)
+      return weights;
+    for (size_t tap = 0; tap < phase.tap_weights.size(); ++tap)
+      taps_[tap] = weights[phase.tap_weights[tap]];
+    return taps_;
   }
 
   const Worker& worker_;
@@ -202,7 +242,9 @@ class DepthwiseShare {
   const Rows values_;
   const Rows value_grads_;
 
-  float constant_weights_[kMaxKernel * kMaxKernel];
+  const Packing* padded_ = nullptr;  // Whose padding the scratch holds.
+  int padded_rows_ = 0;
+  float taps_[kMaxKernel * kMaxKernel];
 };
 
 }  // namespace

@@ -47,7 +47,9 @@ struct BackwardChannel : ChannelPlanes {
       constants;
   Vec sums[kTotals] = {};
 
-  SDC_INLINE Vec tap(int t) const { return in_register(constants.taps[t]); }
+  SDC_INLINE Vec tap(int t) const {
+    return kRegisters == 32 ? in_register(constants.taps[t]) : constants.taps[t];
+  }
 
   SDC_INLINE Vec read(int64_t start, int64_t x) const {
     return masked<Masked>(source_live, start + x, constants.source(opaque(source_raw + x)[start]));
@@ -111,23 +113,19 @@ __attribute__((noinline)) void patch_backward(const BandShare& share, Range rows
 using PatchKernels = std::array<decltype(&patch_backward<1, false, kDrop>), kComplete + 1>;
 
 template <int Stride, bool Masked>
-constexpr PatchKernels kPatchKernels{
-    patch_backward<Stride, Masked, kDrop>,
-    patch_backward<Stride, Masked, kOverwrite>,
-    patch_backward < Stride,
-    Masked,
-    kFillsCacheLines ? kOverwriteUncached : kOverwrite >
-    , patch_backward<Stride, Masked, kAdd>, patch_backward<Stride, Masked, kComplete>,
-};
+constexpr PatchKernels kPatchKernels = table<kComplete + 1>([]<int I>() {
+  constexpr bool kSameAsOverwrite = I == kOverwriteUncached && !kFillsCacheLines;
+  return &patch_backward<Stride, Masked, (kSameAsOverwrite ? kOverwrite : Outcome(I))>;
+});
 
 // For the first of a source channel's results, or for a later one.
-Outcome outcome_of(const Worker& worker, int index, ChannelRun run, int multiplier, bool first) {
+Outcome outcome_of(const Worker& worker, ChannelRun run, int multiplier, bool first) {
   const Node& source = worker.node(run.value);
   if (!source.needs_grad)
     return kDrop;
   if (run.overwrite && first)
     return source.uncached && multiplier == 1 ? kOverwriteUncached : kOverwrite;
-  return worker.plan.nodes[run.value].gradient.completer == index ? kComplete : kAdd;
+  return run.completes ? kComplete : kAdd;
 }
 
 // The results of one run of sources, which starts at source channel `at`.
@@ -141,14 +139,12 @@ void run_backward(const Worker& worker, int index, const BandShare& share,
   const ChannelAffine own = worker.call.own_affines[index];
   const ChannelAffine affine = worker.call.own_affines[run.value];
   const bool normed = share.node.takes_statistics();
-  const bool takes_sums = from.gradient.completer < 0 || from.gradient.completer == index;
+  const bool takes_sums = from.gradient.completer < 0 || run.completes;
   const Rows source_grads = source_needs_grad ? worker.gradients(run) : worker.scratch_rows(0);
   // Planes on which nothing depends may not be there; any numbers will then do.
   const Rows sources = from.gradient.reads_raw || weight_grads ? worker.planes(run) : source_grads;
-  const auto first_kernel =
-      kernels[outcome_of(worker, index, run, share.multiplier, /*first=*/true)];
-  const auto later_kernel =
-      kernels[outcome_of(worker, index, run, share.multiplier, /*first=*/false)];
+  const auto first_kernel = kernels[outcome_of(worker, run, share.multiplier, /*first=*/true)];
+  const auto later_kernel = kernels[outcome_of(worker, run, share.multiplier, /*first=*/false)];
 
   ChannelConstants constants{.source = Clamp(from.value.pending_activation)};
   for (int i = 0; i < run.size; ++i) {

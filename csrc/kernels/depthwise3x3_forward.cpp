@@ -122,7 +122,6 @@ struct WholeTile {
 template <class Method, class Channel>
 SDC_INLINE void filter_and_measure(const BandShare& share, Channel& channel, const LiveLanes& live,
                                    ChannelMoments& moments) {
-  moments = {};
   share.for_each_patch([&](Range rows) SDC_INLINE_LAMBDA {
     channel.pivot = float(moments.pivot);
     channel.sums[0] = Vec{};
@@ -161,6 +160,8 @@ __attribute__((noinline)) void forward(const Worker& worker, int index, const Ba
         if constexpr (Kind == kFinish)
           channel.finish.set_affine(own.scale, own.shift, c);
         if constexpr (Kind == kMeasure) {
+          if (worker.window.index == 0)
+            moments[c] = {};
           filter_and_measure<Method>(share, channel, live, moments[c]);
         } else {
           Method::filter(share, share.rows, channel);
@@ -192,10 +193,12 @@ template <int Stride, bool Masked>
 void forward_with_epilogue(const Worker& worker, int index, const BandShare& share) {
   if (share.node.takes_statistics() && !worker.call.backward) {
     forward_by_best_method<Stride, Masked, kMeasure>(worker, index, share);
-  } else if (worker.plan.nodes[index].value.is_finished()) {
+  } else if (worker.plan.nodes[index].value.contents == Contents::kClamped) {
     forward_by_best_method<Stride, Masked, kFinish>(worker, index, share);
   } else {
     forward_by_best_method<Stride, Masked, kStore>(worker, index, share);
+    take_results(worker, ChannelRun::of(index, share.sources * share.multiplier),
+                 share.rows * share.coarse.tile_width, /*first=*/true);
   }
 }
 

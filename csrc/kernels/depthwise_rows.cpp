@@ -4,68 +4,173 @@ namespace sdc {
 namespace {
 
 constexpr int kWidest = kRegisters == 32 ? 12 : 8;
+constexpr int kSegmentKinds = std::size(kSegments);
 
-// Adds one row of taps to the sums of N adjacent pixels.
-template <int Kernel, int Stride, int Sets, int N>
-SDC_INLINE void add_kernel_row(const Vec* cells, const float* taps, Vec (&sums)[Sets][N]) {
-  Vec weights[Kernel];
-  unroll<Kernel>([&](auto kx) SDC_INLINE_LAMBDA { weights[kx] = splat(taps[kx]); });
-  unroll<(N - 1) * Stride + Kernel>([&](auto x) SDC_INLINE_LAMBDA {
-    const Vec cell = cells[x];
-    unroll<Kernel>([&](auto kx) SDC_INLINE_LAMBDA {
-      constexpr int offset = x - kx;
-      if constexpr (offset >= 0 && offset % Stride == 0 && offset / Stride < N)
-        sums[kx % Sets][offset / Stride] += weights[kx] * cell;
-    });
+template <int Count>
+SDC_INLINE void prefetch_next(const Vec*& stream) {
+  prefetch_bytes<Count * sizeof(Vec)>(stream);
+  stream += Count;
+}
+
+// Adds one run of taps to the sums of N adjacent pixels.
+template <int Taps, int Step, int Sets, int N>
+SDC_INLINE void add_segment(const Vec* cells, const float* taps, Vec (&sums)[Sets][N]) {
+  Vec weights[Taps];
+  unroll<Taps>([&](auto tap) SDC_INLINE_LAMBDA { weights[tap] = splat(taps[tap]); });
+  unroll<(N - 1) * Step + Taps>([&](auto x) SDC_INLINE_LAMBDA {
+    if constexpr (x % Step < Taps) {
+      const Vec cell = Taps > Step ? in_register(cells[x]) : cells[x];
+      unroll<Taps>([&](auto tap) SDC_INLINE_LAMBDA {
+        constexpr int offset = x - tap;
+        if constexpr (offset >= 0 && offset % Step == 0 && offset / Step < N)
+          sums[tap % Sets][offset / Step] += weights[tap] * cell;
+      });
+    }
   });
 }
 
-// N pixels of each row of a patch, from column `first`, under some rows of the kernel. The taps are
-// in the order of the cells.
-template <int Kernel, int Stride, int N>
-void filter_columns(const RowFilter& filter, Range rows, int first, const Vec* cells,
-                    const float* taps, Vec* results) {
+// N pixels of each row, from column `first`.
+template <int Taps, int Step, int N>
+void filter_columns(const PackedPhase& packed, int first, const float* taps, Vec* results,
+                    bool accumulate, Prefetches& prefetches) {
   // A few pixels have too few sums to fill the pipelines, so alternate taps get their own.
-  constexpr int kSets = 2 * N <= kWidest ? 2 : 1;
-  const std::vector<int>& starts = filter.packing.phases[0].cells;
-  const int64_t pitch = filter.packing.pitch;
-  const int64_t width = filter.stencil.to.tile_width;
-  const int64_t pixels = starts.size();
+  constexpr int kSets = 2 * N <= kWidest && Taps > 1 ? 2 : 1;
+  const Phase& phase = packed.phase;
+  const Vec* const cells = packed.cells;
+  const int* const starts = phase.cells.data();
+  const int* const places = phase.pixels.data();
+  const int* const tap_cells = phase.tap_cells.data();
+  const int64_t tap_count = phase.tap_cells.size();
+  const int64_t pixels = phase.pixels.size();
+  const int64_t width = phase.width;
+  const int64_t pixel_step = packed.pixel_step;
+  Prefetches ahead = prefetches;
   for (int64_t pixel = first; pixel < pixels; pixel += width) {
-    Vec sums[kSets][N] = {};
-    const Vec* row = cells + starts[pixel] + rows.begin * pitch;
-    for (int ky = rows.begin; ky < rows.end; ++ky) {
-      add_kernel_row<Kernel, Stride>(row, taps + ky * Kernel, sums);
-      row += pitch;
-    }
+    Vec sums[kSets][N];
+    unroll<kSets * N>([&](auto i) SDC_INLINE_LAMBDA { sums[i / N][i % N] = Vec{}; });
+    const Vec* const corner = cells + starts[pixel];
+    for (int64_t tap = 0; tap < tap_count; tap += Taps)
+      add_segment<Taps, Step>(opaque(corner + tap_cells[tap]), taps + tap, sums);
+    prefetch_next<N * Step * Step>(ahead.first);
+    prefetch_next<N>(ahead.second);
+    Vec* const row = results + places[pixel];
+    if constexpr (kSets == 2)
+      unroll<N>([&](auto n) SDC_INLINE_LAMBDA { sums[0][n] += sums[1][n]; });
+    if (accumulate)
+      unroll<N>([&](auto n) SDC_INLINE_LAMBDA { sums[0][n] += row[n * pixel_step]; });
+    Vec* to = row;
     unroll<N>([&](auto n) SDC_INLINE_LAMBDA {
-      const Vec sum = kSets == 2 ? sums[0][n] + sums[kSets - 1][n] : sums[0][n];
-      results[pixel + n] = filter.accumulate ? results[pixel + n] + sum : sum;
+      *to = sums[0][n];
+      to = opaque(to + pixel_step);
     });
   }
+  prefetches = ahead;
 }
 
-// By kernel size (3, 5 or 7), then by stride, then by width.
-constexpr auto kFilters = table<3 * 2 * kWidest>([]<int I>() {
-  return filter_columns<I / kWidest / 2 * 2 + 3, I / kWidest % 2 + 1, I % kWidest + 1>;
+// By segment, then by cell step, then by width.
+constexpr auto kFilters = table<kSegmentKinds * 2 * kWidest>([]<int I>() {
+  return filter_columns<kSegments[I / kWidest / 2], I / kWidest % 2 + 1, I % kWidest + 1>;
+});
+
+// The sums for some runs of taps, each `Taps` long, stay in registers through a whole patch.
+constexpr int kMostTapSums = kRegisters == 32 ? 25 : 10;
+constexpr int kMostRuns = 5;
+constexpr int kGradientPixels = 4;
+
+constexpr int most_runs(int taps) { return std::min(kMostTapSums / taps, kMostRuns); }
+
+template <int Taps, int Runs>
+class TapGradients {
+ public:
+  static void run(const PackedPhase& packed, int first_tap, const Vec* values, float* weight_grads,
+                  Prefetches ahead) {
+    const Phase& phase = packed.phase;
+    TapGradients gradients(packed, first_tap, ahead);
+    const int64_t pixels = phase.pixels.size();
+    const int width = phase.width;
+    for (int64_t pixel = 0; pixel < pixels; pixel += width) {
+      const Vec* const corner = packed.cells + phase.cells[pixel];
+      const Vec* const row = values + phase.pixels[pixel];
+      in_microtiles<kGradientPixels>(0, width, [&](int64_t x, auto size) SDC_INLINE_LAMBDA {
+        gradients.template add<size>(corner + x, row + x * gradients.pixel_step_);
+      });
+    }
+    Vec sums[Runs * Taps];
+    unroll<Runs * Taps>([&](auto i) SDC_INLINE_LAMBDA { sums[i] = gradients.sums_[i]; });
+    float totals[Runs * Taps];
+    sum_each<Runs * Taps>(sums, totals);
+    for (int tap = 0; tap < Runs * Taps; ++tap)
+      weight_grads[phase.tap_weights[first_tap + tap]] += totals[tap];
+  }
+
+ private:
+  SDC_INLINE TapGradients(const PackedPhase& packed, int first_tap, Prefetches ahead)
+      : pixel_step_(packed.pixel_step), ahead_(ahead) {
+    unroll<Runs>([&](auto run) SDC_INLINE_LAMBDA {
+      starts_[run] = packed.phase.tap_cells[first_tap + run * Taps];
+    });
+    unroll<Runs * Taps>([&](auto i) SDC_INLINE_LAMBDA { sums_[i] = Vec{}; });
+  }
+
+  template <int N>
+  SDC_INLINE void add(const Vec* corner, const Vec* row) {
+    Vec values[N];
+    unroll<N>([&](auto n) SDC_INLINE_LAMBDA { values[n] = in_register(row[n * pixel_step_]); });
+    prefetch_next<N>(ahead_.first);
+    prefetch_next<N>(ahead_.second);
+    unroll<Runs>([&](auto run) SDC_INLINE_LAMBDA {
+      add_run(opaque(corner + starts_[run]), values, sums_ + run * Taps);
+    });
+  }
+
+  template <int N>
+  SDC_INLINE static void add_run(const Vec* cells, const Vec (&values)[N], Vec* sums) {
+    unroll<N + Taps - 1>([&](auto x) SDC_INLINE_LAMBDA {
+      const Vec cell = in_register(cells[x]);
+      unroll<Taps>([&](auto tap) SDC_INLINE_LAMBDA {
+        if constexpr (x >= tap && x - tap < N)
+          sums[tap] += values[x - tap] * cell;
+      });
+    });
+  }
+
+  const int64_t pixel_step_;
+  Prefetches ahead_;
+  int64_t starts_[Runs];
+  Vec sums_[Runs * Taps];
+};
+
+// By segment, then by the number of runs.
+constexpr auto kTapGradients = table<kSegmentKinds * kMostRuns>([]<int I>() {
+  constexpr int kTaps = kSegments[I / kMostRuns];
+  return TapGradients<kTaps, std::min(I % kMostRuns + 1, most_runs(kTaps))>::run;
 });
 
 }  // namespace
 
-void filter_rows(const RowFilter& filter, const Vec* cells, const float* weights, Vec* results) {
-  const Stencil& stencil = filter.stencil;
-  // A transposed sweep lists its taps from the last cell to the first.
-  float reversed[7 * 7];
-  if (stencil.transposed) {
-    std::reverse_copy(weights, weights + stencil.kernel * stencil.kernel, reversed);
-    weights = reversed;
+void filter_rows(const PackedPhase& packed, const float* taps, Vec* results, bool accumulate,
+                 Prefetches& ahead) {
+  // Pixels that lie further apart share few cells, and go one by one.
+  const bool is_near = packed.cell_step <= 2;
+  const int step_index = is_near ? packed.cell_step - 1 : 0;
+  const auto* by_width = &kFilters[(packed.phase.segment * 2 + step_index) * kWidest];
+  const auto filter = [&](Range columns) {
+    by_width[columns.size() - 1](packed, columns.begin, taps, results, accumulate, ahead);
+  };
+  if (is_near) {
+    in_even_parts(packed.phase.width, kWidest, filter);
+  } else {
+    in_even_parts(packed.phase.width, 1, filter);
   }
-  const std::vector<int>& taps = filter.packing.phases[0].tap_cells;
-  const auto [low, high] = std::minmax(taps.front(), taps.back());
-  const Range rows{low / filter.packing.pitch, high / filter.packing.pitch + 1};
-  const auto* by_width = &kFilters[(stencil.kernel - 3 + stencil.stride - 1) * kWidest];
-  in_even_parts(stencil.to.tile_width, kWidest, [&](Range columns) {
-    by_width[columns.size() - 1](filter, rows, columns.begin, cells, weights, results);
+}
+
+void add_tap_gradients(const PackedPhase& packed, const Vec* values, float* weight_grads,
+                       Prefetches ahead) {
+  const Phase& phase = packed.phase;
+  const int taps = kSegments[phase.segment];
+  in_even_parts(int(phase.tap_cells.size()) / taps, most_runs(taps), [&](Range runs) {
+    kTapGradients[phase.segment * kMostRuns + runs.size() - 1](packed, runs.begin * taps, values,
+                                                               weight_grads, ahead);
   });
 }
 

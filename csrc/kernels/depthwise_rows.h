@@ -1,30 +1,34 @@
-// Depthwise filters that take a packed channel row by row, loading each cell once per kernel row.
+// The arithmetic of depthwise ops on a packed channel. A few adjacent pixels go at a time, so that
+// each cell is loaded once for a whole run of taps.
 #pragma once
 
 #include "plan/sweep.h"
 
 namespace sdc {
 
-// Whether `filter_rows` takes this stencil, with these of its taps.
-inline bool filters_by_row(const Stencil& stencil, const Phase& phase) {
-  const int kernel = stencil.kernel;
-  const std::vector<int>& taps = phase.tap_weights;
-  if (kernel != 3 && kernel != 5 && kernel != 7)
-    return false;
-  if (stencil.stride > (stencil.transposed ? 1 : 2))
-    return false;
-  if (stencil.to.tile_width <= 2 || taps.empty())
-    return false;
-  // The taps must be whole rows of the kernel.
-  return int(taps.size()) == (taps.back() / kernel - taps[0] / kernel + 1) * kernel;
-}
-
-struct RowFilter {
-  const Stencil& stencil;
-  const Packing& packing;  // It has one phase.
-  bool accumulate;
+// One phase of a patch, over one packed channel.
+struct PackedPhase {
+  const Phase& phase;
+  const Vec* cells;
+  // From one pixel of a row to the next.
+  int cell_step;
+  int pixel_step;
 };
 
-void filter_rows(const RowFilter& filter, const Vec* cells, const float* weights, Vec* results);
+// Two planes that later work will touch. A kernel fetches them in step with its own pixels, so that
+// cache misses overlap with arithmetic.
+struct Prefetches {
+  const Vec* first;
+  const Vec* second;
+};
+
+// results (+)= the cells under the taps.
+void filter_rows(const PackedPhase& packed, const float* taps, Vec* results, bool accumulate,
+                 Prefetches& ahead);
+
+// Adds values x cells, summed over pixels and lanes, to each tap's place in a kernel's gradient.
+// The cell step must be 1.
+void add_tap_gradients(const PackedPhase& packed, const Vec* values, float* weight_grads,
+                       Prefetches ahead);
 
 }  // namespace sdc

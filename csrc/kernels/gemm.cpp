@@ -11,22 +11,12 @@ constexpr int kTall = 6;
 constexpr int kTallest = kRegisters == 32 ? 8 : 6;
 
 // The most columns whose sums fit in registers beside one row of operands.
-constexpr int columns_for(int rows, bool activating) {
-  const int spare = activating && kRegisters == 32 ? 4 : 1;
+constexpr int columns_for(int rows, int spare = 1) {
   for (int columns : {8, 4, 3}) {
     if (rows * columns + (rows > 1 ? columns : 0) + spare <= kRegisters)
       return columns;
   }
   return 2;
-}
-
-// Calls body(first, size as a constant) from `first` to `end`, in steps of Size and then of less.
-template <int Size, class Body>
-SDC_INLINE void in_microtiles(int first, int end, Body body) {
-  for (; first + Size <= end; first += Size)
-    body(first, std::integral_constant<int, Size>{});
-  if constexpr (Size > 1)
-    in_microtiles<(Size > 4 ? 4 : Size - 1)>(first, end, body);
 }
 
 // A gemm walks too many rows at once for the hardware to prefetch them.
@@ -39,12 +29,24 @@ SDC_INLINE void prefetch_ahead(const Vec* vector) {
 
 // How a gemm loads its operands.
 enum Access {
-  kFlat,        // Pixel after pixel.
-  kIndexed,     // Through a phase's tables.
-  kKeeping,     // Flat, through a pending clamp, keeping the values for later microtiles.
-  kActivating,  // The same, keeping nothing.
-  kFetching,    // Flat, with prefetches.
+  kFlat,       // Pixel after pixel.
+  kIndexed,    // Through a phase's tables.
+  kFetching,   // Flat, with prefetches.
+  kStreaming,  // Flat, with so few pixels that the weights are the stream to keep up with.
+  kClamping,   // As kFetching, through a pending clamp.
 };
+
+// To the second cache, since a patch would not fit in the first.
+template <int Count>
+SDC_INLINE void prefetch_later(const Vec* first) {
+  unroll<ceil_div(Count * sizeof(Vec), kCacheLine)>([&](auto line) SDC_INLINE_LAMBDA {
+    __builtin_prefetch(reinterpret_cast<const char*>(first) + kCacheLine * line, 0, 2);
+  });
+}
+
+Upcoming::Share take_upcoming(const Gemm& gemm, int64_t work, int most) {
+  return gemm.upcoming ? gemm.upcoming->take(work, most) : Upcoming::Share{};
+}
 
 Access access_of(const Gemm& gemm) { return gemm.phase ? kIndexed : kFlat; }
 
@@ -52,33 +54,31 @@ Access access_of(const Gemm& gemm) { return gemm.phase ? kIndexed : kFlat; }
 template <int M, Access How>
 class RowProducts {
  public:
-  // The inputs are read from pixel `offset` on.
-  static void run(const Gemm& gemm, int first_row, const float* weights, bool accumulate,
-                  const PendingClamp* pending, int64_t offset) {
-    RowProducts rows(gemm, first_row, weights, pending, offset);
-    in_microtiles<columns_for(M, kActivates)>(0, gemm.pixels,
-                                              [&](int64_t first, auto size) SDC_INLINE_LAMBDA {
-                                                rows.template microtile<size>(first, accumulate);
-                                              });
+  static void run(const Gemm& gemm, int first_row, const float* weights, bool accumulate) {
+    RowProducts rows(gemm, first_row, weights);
+    const Upcoming::Share later = take_upcoming(gemm, int64_t{M} * gemm.depth, 4 * gemm.depth);
+    constexpr int kColumns = columns_for(M, How == kClamping ? 4 : 1);
+    in_microtiles<kColumns>(0, gemm.pixels, [&](int64_t first, auto size) SDC_INLINE_LAMBDA {
+      if constexpr (How == kFlat || How == kStreaming) {
+        for (const Vec* plane : later.planes)
+          prefetch_later<size>(plane + later.position + first);
+      }
+      rows.template microtile<size>(first, accumulate);
+    });
   }
 
  private:
-  static constexpr bool kActivates = How == kKeeping || How == kActivating;
-
-  SDC_INLINE RowProducts(const Gemm& gemm, int first_row, const float* weights,
-                         const PendingClamp* pending, int64_t offset)
+  SDC_INLINE RowProducts(const Gemm& gemm, int first_row, const float* weights)
       : gemm_(gemm),
-        pending_(pending),
         first_row_(first_row),
-        offset_(offset),
         rows_(gemm.rows.from(first_row)),
         inputs_(gemm.inputs),
         columns_(gemm.weight_columns),
-        depth_(gemm.depth),
-        clamp_(kActivates ? pending->activation : Activation::kNone) {
+        depth_(gemm.depth) {
     unroll<M>([&](auto m)
                   SDC_INLINE_LAMBDA { weights_[m] = weights + gemm.weight_rows[first_row + m]; });
-    next_weights_ = weights_[M - 1] + depth_ * (M + 1);
+    if constexpr (How == kStreaming && M > 1)
+      next_weights_ = weights_[M - 1] + (weights_[1] - weights_[0]) * (M + 1);
   }
 
   template <int N>
@@ -99,28 +99,22 @@ class RowProducts {
     unroll<N>([&](auto n) SDC_INLINE_LAMBDA {
       cells[n] = How == kIndexed ? gemm_.phase->cells[first + n] : n;
     });
-    const float* scales = kActivates ? pending_->scales : nullptr;
-    const float* shifts = kActivates ? pending_->shifts : nullptr;
-    Vec* kept = kActivates ? pending_->values.first + first : nullptr;
+    const PendingClamp pending = How == kClamping ? *gemm_.pending : PendingClamp{};
+    Clamp clamp(pending.activation);
     for (int64_t k = 0; k < depth_; ++k) {
-      const Vec* input = How == kIndexed ? inputs_[k] : opaque(inputs_[k] + offset_ + first);
+      const Vec* input = How == kIndexed ? inputs_[k] : opaque(inputs_[k] + first);
       const int64_t column = columns_[k];
-      // With so few pixels, the weights are the stream to keep up with.
-      if (N <= 2 && M == kTallest)
+      if (How == kStreaming && M > 1)
         __builtin_prefetch(next_weights_ + k * M);
       Vec x[N];
       unroll<N>([&](auto n) SDC_INLINE_LAMBDA {
         x[n] = input[cells[n]];
-        if (kActivates || How == kFetching)
+        if (How == kFetching || How == kClamping)
           prefetch_ahead<n>(input + cells[n]);
       });
-      if constexpr (kActivates) {
-        clamp_.set_affine(scales, shifts, k);
-        unroll<N>([&](auto n) SDC_INLINE_LAMBDA {
-          x[n] = clamp_(x[n]);
-          if (How == kKeeping)
-            kept[k * kPendingPixels + n] = x[n];
-        });
+      if constexpr (How == kClamping) {
+        clamp.set_affine(pending.scales, pending.shifts, k);
+        unroll<N>([&](auto n) SDC_INLINE_LAMBDA { x[n] = clamp(x[n]); });
       }
       unroll<M>([&](auto m) SDC_INLINE_LAMBDA {
         const Vec weight = splat(weights_[m][column]);
@@ -147,12 +141,10 @@ class RowProducts {
       });
       return;
     }
-    unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA {
-      Vec& to = output(i / N, first + i % N);
-      to = sums[i];
-      if (How != kIndexed && N > 2)
-        prefetch_ahead<i % N>(&to);
-    });
+    unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { output(i / N, first + i % N) = sums[i]; });
+    if (How != kIndexed && How != kStreaming && !gemm_.upcoming)
+      unroll<M * N>(
+          [&](auto i) SDC_INLINE_LAMBDA { prefetch_ahead<i % N>(&output(i / N, first + i % N)); });
   }
 
   SDC_INLINE Vec& output(int row, int64_t pixel) const {
@@ -160,43 +152,37 @@ class RowProducts {
   }
 
   const Gemm& gemm_;
-  const PendingClamp* pending_;
   int first_row_;
-  int64_t offset_;
   // Copies, which stay in registers across stores.
   Rows rows_;
   const Vec* const* inputs_;
   const int* columns_;
   int depth_;
-  Clamp clamp_;
   const float* weights_[M];
-  const float* next_weights_;
+  const float* next_weights_ = nullptr;
 };
 
 // M rows of `add_weight_gradient`. A microtile's columns are inputs.
 template <int M, Access How>
 class RowWeightGradients {
  public:
-  static void run(const Gemm& gemm, int first_row, Range inputs, float* weight_grads,
-                  const PendingClamp* pending) {
-    constexpr int kColumns = M == 1 ? 9 : columns_for(M, How == kKeeping);
-    RowWeightGradients rows(gemm, first_row, pending);
-    in_microtiles<kColumns>(inputs.begin, inputs.end, [&](int first, auto size) SDC_INLINE_LAMBDA {
+  static void run(const Gemm& gemm, int first_row, float* weight_grads) {
+    RowWeightGradients rows(gemm, first_row);
+    in_microtiles<columns_for(M)>(0, gemm.depth, [&](int first, auto size) SDC_INLINE_LAMBDA {
       rows.template microtile<size>(first, weight_grads);
     });
   }
 
  private:
-  SDC_INLINE RowWeightGradients(const Gemm& gemm, int first_row, const PendingClamp* pending)
+  static constexpr int kLaterPlanes = 2;
+
+  SDC_INLINE RowWeightGradients(const Gemm& gemm, int first_row)
       : gemm_(gemm),
-        pending_(pending),
         first_row_(first_row),
         rows_(gemm.rows.from(first_row)),
         count_(gemm.pixels),
         cells_(How == kIndexed ? gemm.phase->cells.data() : nullptr),
-        pixels_(How == kIndexed ? gemm.phase->pixels.data() : nullptr),
-        clamp_(How == kKeeping ? pending->activation : Activation::kNone),
-        kept_(How == kKeeping ? pending->values.from(first_row) : rows_) {}
+        pixels_(How == kIndexed ? gemm.phase->pixels.data() : nullptr) {}
 
   template <int N>
   SDC_INLINE void microtile(int first, float* weight_grads) {
@@ -216,77 +202,40 @@ class RowWeightGradients {
   SDC_INLINE void add_products(int first, Vec (&sums)[M * N]) {
     const Vec* inputs[N];
     unroll<N>([&](auto n) SDC_INLINE_LAMBDA { inputs[n] = gemm_.inputs[first + n]; });
-    const float* scales = How == kKeeping ? pending_->scales + first_row_ : nullptr;
-    const float* shifts = How == kKeeping ? pending_->shifts + first_row_ : nullptr;
+    // A share that is short of planes fetches what is at hand.
+    const Upcoming::Share later = take_upcoming(gemm_, M * N, kLaterPlanes);
+    const Vec* fetched[kLaterPlanes];
+    unroll<kLaterPlanes>([&](auto i) SDC_INLINE_LAMBDA {
+      fetched[i] = i < std::ssize(later.planes) ? later.planes[i] + later.position : inputs[0];
+    });
     for (int64_t j = 0; j < count_; ++j) {
+      if constexpr (How == kFlat)
+        unroll<kLaterPlanes>([&](auto i) SDC_INLINE_LAMBDA { prefetch_later<1>(fetched[i] + j); });
       const int64_t cell = How == kIndexed ? cells_[j] : j;
       const int64_t pixel = How == kIndexed ? pixels_[j] : j;
       Vec x[N];
-      unroll<N>([&](auto n) SDC_INLINE_LAMBDA { x[n] = inputs[n][cell]; });
+      unroll<N>([&](auto n) SDC_INLINE_LAMBDA { x[n] = in_register(inputs[n][cell]); });
       unroll<M>([&](auto m) SDC_INLINE_LAMBDA {
-        Vec y = rows_[m][pixel];
-        if constexpr (How == kKeeping) {
-          prefetch_ahead<0>(rows_[m] + pixel);
-          clamp_.set_affine(scales, shifts, m);
-          y = clamp_(y);
-          kept_[m][j] = y;
-        }
+        const Vec y = in_register(rows_[m][pixel]);
         unroll<N>([&](auto n) SDC_INLINE_LAMBDA { sums[m * N + n] += y * x[n]; });
       });
     }
   }
 
   const Gemm& gemm_;
-  const PendingClamp* pending_;
   int first_row_;
   // Copies, which stay in registers across stores.
   Rows rows_;
   int count_;
   const int* cells_;
   const int* pixels_;
-  Clamp clamp_;
-  Rows kept_;
 };
 
 // By access, then by row count.
-constexpr auto kProducts = table<(kFetching + 1) * kTallest>(
+constexpr auto kProducts = table<(kClamping + 1) * kTallest>(
     []<int I>() { return RowProducts<I % kTallest + 1, Access(I / kTallest)>::run; });
-constexpr auto kWeightGradients = table<(kKeeping + 1) * kTall>(
+constexpr auto kWeightGradients = table<(kIndexed + 1) * kTall>(
     []<int I>() { return RowWeightGradients<I % kTall + 1, Access(I / kTall)>::run; });
-
-void multiply_rows(Access how, const Gemm& gemm, Range rows, const float* weights, bool accumulate,
-                   const PendingClamp* pending = nullptr, int64_t offset = 0) {
-  kProducts[how * kTallest + rows.size() - 1](gemm, rows.begin, weights, accumulate, pending,
-                                              offset);
-}
-
-void add_rows_gradient(Access how, const Gemm& gemm, Range rows, Range inputs, float* weight_grads,
-                       const PendingClamp* pending = nullptr) {
-  kWeightGradients[how * kTall + rows.size() - 1](gemm, rows.begin, inputs, weight_grads, pending);
-}
-
-int most_rows(const Gemm& gemm) { return gemm.pixels < 4 ? kTallest : kTall; }
-
-// The first rows activate a few pixels at a time, whose values then stay in L1 for the other rows.
-void multiply_keeping(const Gemm& gemm, const float* weights, bool accumulate,
-                      const PendingClamp& pending) {
-  Gemm raw = gemm;
-  Gemm activated = gemm;
-  activated.inputs = pending.value_pointers;
-  for (int first = 0; first < gemm.pixels; first += kPendingPixels) {
-    raw.pixels = std::min(kPendingPixels, gemm.pixels - first);
-    raw.rows.first = gemm.rows.first + first;
-    activated.pixels = raw.pixels;
-    activated.rows.first = raw.rows.first;
-    in_even_parts(gemm.row_count, most_rows(gemm), [&](Range rows) {
-      if (rows.begin == 0) {
-        multiply_rows(kKeeping, raw, rows, weights, accumulate, &pending, first);
-      } else {
-        multiply_rows(kFlat, activated, rows, weights, accumulate);
-      }
-    });
-  }
-}
 
 template <int M>
 SDC_INLINE void gemv_rows(const float* weights, int first, const float* inputs, int depth,
@@ -309,30 +258,25 @@ SDC_INLINE void gemv_rows(const float* weights, int first, const float* inputs, 
 
 }  // namespace
 
-void multiply(const Gemm& gemm, const float* weights, bool accumulate,
-              const PendingClamp* of_inputs) {
-  if (!of_inputs) {
-    in_even_parts(gemm.row_count, most_rows(gemm), [&](Range rows) {
-      const bool fetches = gemm.distant && rows.begin == 0;
-      multiply_rows(fetches ? kFetching : access_of(gemm), gemm, rows, weights, accumulate);
+void multiply(const Gemm& gemm, const float* weights, bool accumulate) {
+  if (gemm.pending) {
+    in_even_parts(gemm.row_count, kRegisters == 32 ? kTallest : 4, [&](Range rows) {
+      kProducts[kClamping * kTallest + rows.size() - 1](gemm, rows.begin, weights, accumulate);
     });
-  } else if (gemm.row_count <= kTallest) {
-    multiply_rows(kActivating, gemm, {0, gemm.row_count}, weights, accumulate, of_inputs);
-  } else {
-    multiply_keeping(gemm, weights, accumulate, *of_inputs);
+    return;
   }
+  constexpr int kFewPixels = 1024 / sizeof(Vec);
+  const bool streams = !gemm.phase && gemm.pixels <= kFewPixels;
+  in_even_parts(gemm.row_count, gemm.pixels < 4 ? kTallest : kTall, [&](Range rows) {
+    const bool fetches = gemm.distant && rows.begin == 0;
+    const Access how = fetches ? kFetching : streams ? kStreaming : access_of(gemm);
+    kProducts[how * kTallest + rows.size() - 1](gemm, rows.begin, weights, accumulate);
+  });
 }
 
-void add_weight_gradient(const Gemm& gemm, float* weight_grads, const PendingClamp* of_rows) {
-  Gemm activated = gemm;
-  if (of_rows)
-    activated.rows = of_rows->values;
+void add_weight_gradient(const Gemm& gemm, float* weight_grads) {
   in_even_parts(gemm.row_count, kTall, [&](Range rows) {
-    // The first microtile activates the rows for the others.
-    const int leading = of_rows ? std::min(gemm.depth, columns_for(rows.size(), true)) : 0;
-    if (leading)
-      add_rows_gradient(kKeeping, gemm, rows, {0, leading}, weight_grads, of_rows);
-    add_rows_gradient(access_of(gemm), activated, rows, {leading, gemm.depth}, weight_grads);
+    kWeightGradients[access_of(gemm) * kTall + rows.size() - 1](gemm, rows.begin, weight_grads);
   });
 }
 

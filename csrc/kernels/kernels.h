@@ -8,6 +8,8 @@ namespace sdc {
 // Each takes this worker's share of one node, in the current slice.
 void dense_forward(const Worker& worker, int node);
 void dense_backward(const Worker& worker, int node);
+void winograd_forward(const Worker& worker, int node);
+void winograd_backward(const Worker& worker, int node);
 void depthwise_forward(const Worker& worker, int node);
 void depthwise_backward(const Worker& worker, int node);
 void depthwise3x3_forward(const Worker& worker, int node);
@@ -30,5 +32,15 @@ void prepare_affines(CallState& call);
 void finish_statistics(const CallState& call, int node, Range channels);
 void finish_gradient_sums(const CallState& call, int node, Range channels);
 void finish_affine_gradients(const CallState& call, int node, Range channels);
+// Parts of those. The mean is of the raw results, and the variance is biased.
+void set_statistics(const CallState& call, int node, int channel, double mean, double variance);
+void set_affine(const CallState& call, int node, Range channels);
+ChannelSums total_sums(const CallState& call, int node, int channel);
+
+// The steps for a node that derives its statistics. The second needs all threads to have taken the
+// first, and returns false if the statistics have to be measured after all.
+void sum_covariances(const Worker& worker, int node);
+bool derive_statistics(const Worker& worker, int node, Range channels);
+void add_gradients_of_statistics(const Worker& worker, int node);
 
 }  // namespace sdc

@@ -13,10 +13,6 @@ float* coefficients(const CallState& call, Coefficient which, int node) {
          call.plan.nodes[node].first_channel;
 }
 
-double samples(const CallState& call, const Node& node) {
-  return double(call.plan.graph.batch) * node.grid.height * node.grid.width;
-}
-
 // What a node is normalised by, whether given or measured.
 struct NormStatistics {
   const float* mean;
@@ -40,9 +36,11 @@ NormStatistics statistics_of(const CallState& call, int index) {
   const float* means = call.arguments.statistics + call.plan.nodes[index].first_statistic;
   return {.mean = means,
           .variance = means + call.plan.statistics,
-          .to_biased = float(1 - 1 / samples(call, node)),
+          .to_biased = float(1 - 1 / call.samples(node)),
           .eps = node.eps};
 }
+
+}  // namespace
 
 // Backward calls this on the same floats as forward did, and so sees the same activations.
 void set_affine(const CallState& call, int index, Range channels) {
@@ -74,7 +72,14 @@ ChannelSums total_sums(const CallState& call, int node, int channel) {
   return total;
 }
 
-}  // namespace
+void set_statistics(const CallState& call, int index, int channel, double mean, double variance) {
+  const Node& node = call.plan.graph.nodes[index];
+  const float* bias = call.tensor(node.bias);
+  const double count = call.samples(node);
+  float* means = call.arguments.statistics + call.plan.nodes[index].first_statistic;
+  means[channel] = float(mean + (bias ? bias[channel] : 0));
+  means[call.plan.statistics + channel] = variance < 0 ? 0 : float(variance * count / (count - 1));
+}
 
 void prepare_affines(CallState& call) {
   std::fill_n(call.zeros, call.plan.widest, 0.f);
@@ -104,11 +109,7 @@ void prepare_affines(CallState& call) {
 }
 
 void finish_statistics(const CallState& call, int index, Range channels) {
-  const Plan& plan = call.plan;
-  const Node& node = plan.graph.nodes[index];
-  const float* bias = call.tensor(node.bias);
-  float* means = call.arguments.statistics + plan.nodes[index].first_statistic;
-  const double count = samples(call, node);
+  const double count = call.samples(call.plan.graph.nodes[index]);
   for (int c = channels.begin; c < channels.end; ++c) {
     // Moves every copy's sums to the first copy's pivot.
     const double pivot = call.moments(index, 0)[c].pivot;
@@ -120,16 +121,14 @@ void finish_statistics(const CallState& call, int index, Range channels) {
       sum += part.sum + part.count * step;
       squares += part.squares + step * (2 * part.sum + part.count * step);
     }
-    const double variance = (squares - sum * sum / count) / (count - 1);
-    means[c] = float(pivot + sum / count + (bias ? bias[c] : 0));
-    means[plan.statistics + c] = variance < 0 ? 0 : float(variance);
+    set_statistics(call, index, c, pivot + sum / count, (squares - sum * sum / count) / count);
   }
   set_affine(call, index, channels);
 }
 
 void finish_gradient_sums(const CallState& call, int index, Range channels) {
   const NormStatistics statistics = statistics_of(call, index);
-  const double count = samples(call, call.plan.graph.nodes[index]);
+  const double count = call.samples(call.plan.graph.nodes[index]);
   for (int c = channels.begin; c < channels.end; ++c) {
     const ChannelSums total = total_sums(call, index, c);
     const double factor = -1 / count;

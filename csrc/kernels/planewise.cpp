@@ -6,52 +6,25 @@
 namespace sdc {
 namespace {
 
-// Short patches go several channels at a time, up to this many vectors.
-constexpr int kUsualVectors = 64;
-static_assert(2 * kUsualVectors <= kTransposeVectors);
-
 // Gives each lane the value in its image's first tile.
-Vec spread(Tiles tiles, Vec x) {
-  const int count = tiles.per_image();
-  if (count == 1)
-    return x;
-  Vec result;
-  for (int first = 0; first < kLanes; first += count) {
-    for (int lane = first; lane < std::min(first + count, kLanes); ++lane)
-      result[lane] = x[first];
-  }
-  return result;
-}
+SDC_INLINE Vec spread(const ImageLanes& images, Vec x) { return permute(x, images.first); }
 
 // Adds up each image's tiles, into the first.
-Vec collect(Tiles tiles, Vec x) {
-  const int count = tiles.per_image();
-  if (count == 1)
-    return x;
-  if (count == kLanes)
-    return keep(1, sum_lanes<1>(&x));
-  Vec result{};
-  for (int first = 0; first + count <= kLanes; first += count) {
-    float sum = 0;
-    for (int tile = 0; tile < count; ++tile)
-      sum += x[first + tile];
-    result[first] = sum;
-  }
-  return result;
+SDC_INLINE Vec collect(const ImageLanes& images, Vec x) {
+  for (const LaneShift& fold : images.folds)
+    x += keep(fold.lanes, permute(x, fold.from));
+  return keep(images.firsts, x);
 }
 
-// In short parts, so that rounding does not build up over a large map.
 template <class Term>
-Vec sum_over(int count, Term term) {
-  constexpr int kTermsPerPart = 64;
-  Vec total{};
-  for (int first = 0; first < count; first += kTermsPerPart) {
-    Vec part{};
-    for (int p = first; p < std::min(first + kTermsPerPart, count); ++p)
-      part += term(p);
-    total += part;
+SDC_INLINE Vec sum_over(int count, Term term) {
+  Vec even{};
+  Vec odd{};
+  for (int p = 0; p + 1 < count; p += 2) {
+    even += term(p);
+    odd += term(p + 1);
   }
-  return total;
+  return count % 2 ? even + odd + term(count - 1) : even + odd;
 }
 
 void retile(const std::vector<int>& table, const Vec* from, Vec* to) {
@@ -78,21 +51,23 @@ struct PlanewisePatch {
     if (node.op == OpKind::kSum) {
       sum_forward(results);
     } else if (node.op == OpKind::kGate) {
-      gate_forward(results);
+      gate_forward();
     } else if (node.op == OpKind::kMean) {
       mean_forward(results);
     } else {
       retile_forward(results);
     }
-    add_moments(worker, outputs, positions, is_first);
+    take_results(worker, outputs, positions, is_first);
   }
 
   void backward() const {
+    if (node.op == OpKind::kGate) {
+      gate_backward();
+      return;
+    }
     const Rows grads = view_gradients(worker, outputs, positions, scratch);
     if (node.op == OpKind::kSum) {
       sum_backward(grads);
-    } else if (node.op == OpKind::kGate) {
-      gate_backward(grads);
     } else if (node.op == OpKind::kMean) {
       mean_backward(grads);
     } else {
@@ -102,69 +77,129 @@ struct PlanewisePatch {
 
  private:
   void sum_forward(Rows results) const {
-    read_operand(0, positions, results);
-    const int pixels = positions.size();
-    const auto add = [&](ChannelRun run, int at) {
-      const Rows values = view_values(worker, run, positions, scratch);
-      for (int i = 0; i < run.size; ++i) {
-        for (int p = 0; p < pixels; ++p)
-          results[at + i][p] += values[i][p];
-      }
-    };
     const int operands = node.source_channels() / node.channels;
-    for (int operand = 1; operand < operands; ++operand)
-      for_each_run_of(operand, add);
+    // Planes are written once, by the last operand.
+    const Rows earlier = operands > 1 ? source_grads : results;
+    read_operand(0, positions, earlier);
+    for (int operand = 1; operand < operands; ++operand) {
+      const Rows to = operand + 1 == operands ? results : earlier;
+      for_each_run_of(operand, [&](ChannelRun run, int at) {
+        add_rows(earlier.from(at), view_values(worker, run, positions, scratch), to.from(at),
+                 run.size, node.uncached && operand + 1 == operands);
+      });
+    }
+  }
+
+  void add_rows(Rows first, Rows second, Rows to, int count, bool uncached) const {
+    const int pixels = positions.size();
+    for (int i = 0; i < count; ++i) {
+      const Vec* a = first[i];
+      const Vec* b = second[i];
+      Vec* sum = to[i];
+      for (int p = 0; p < pixels; ++p) {
+        __builtin_prefetch(b + p + pixels);
+        store(sum + p, a[p] + b[p], uncached);
+      }
+    }
   }
 
   void sum_backward(Rows grads) const {
     const int operands = node.source_channels() / node.channels;
     for (int operand = 0; operand < operands; ++operand)
-      pass_back_to(operand, positions, grads);
+      for_each_run_of(operand, [&](ChannelRun run, int at) {
+        if (worker.plan.nodes[run.value].gradient.shared_with != outputs.value)
+          pass_back(worker, run, positions, grads.from(at));
+      });
   }
 
-  void gate_forward(Rows results) const {
-    Vec gates[kPlanewiseChannels];
-    read_operand(0, positions, results);
-    read_operand(1, block, {.first = gates, .pitch = 1});
-    const int pixels = positions.size();
-    for (int i = 0; i < outputs.size; ++i) {
-      const Vec gate = spread(tiles(), gates[i]);
-      for (int p = 0; p < pixels; ++p)
-        results[i][p] *= gate;
-    }
+  // Calls body(positions) over the source's block. Short pieces stay in L1, and keep rounding from
+  // building up in a sum over a large map.
+  template <class Body>
+  void in_pieces(Body body) const {
+    for (int first = source_positions.begin; first < source_positions.end;
+         first += kPlanewiseVectors)
+      body(Range{first, first + kPlanewiseVectors} & source_positions);
   }
 
-  // Each operand's values are replaced by its gradients.
-  void gate_backward(Rows grads) const {
-    Vec gates[kPlanewiseChannels];
-    const Rows maps = source_grads;
-    read_operand(0, positions, maps);
+  void read_gates(Vec* gates) const {
     read_operand(1, block, {.first = gates, .pitch = 1});
-    const int pixels = positions.size();
-    for (int i = 0; i < outputs.size; ++i) {
-      const Vec gate = spread(tiles(), gates[i]);
-      gates[i] =
-          collect(tiles(), sum_over(pixels, [&](int p) { return grads[i][p] * maps[i][p]; }));
-      for (int p = 0; p < pixels; ++p)
-        maps[i][p] = grads[i][p] * gate;
-    }
-    pass_back_to(1, block, {.first = gates, .pitch = 1});
-    pass_back_to(0, positions, maps);
+    for (int i = 0; i < outputs.size; ++i)
+      gates[i] = spread(images(), gates[i]);
+  }
+
+  // Calls body(channel among the outputs, its values) for the first operand.
+  template <class Body>
+  SDC_INLINE void for_each_map(Range piece, Rows spare, Body body) const {
+    for_each_run_of(0, [&](ChannelRun run, int at) {
+      // A sum over the lanes must not see the spare ones.
+      Rows maps = spare.from(at);
+      if (worker.live(run.value).all) {
+        maps = view_values(worker, run, piece, maps);
+      } else {
+        read_values(worker, run, piece, maps);
+      }
+      for (int i = 0; i < run.size; ++i)
+        body(at + i, maps[i]);
+    });
+  }
+
+  void gate_forward() const {
+    Vec gates[kPlanewiseChannels];
+    read_gates(gates);
+    in_pieces([&](Range piece) {
+      const Rows results = worker.planes(outputs, piece);
+      for_each_map(piece, results, [&](int i, const Vec* map) {
+        const Vec gate = gates[i];
+        Vec* row = results[i];
+        for (int p = 0, count = piece.size(); p < count; ++p)
+          row[p] = map[p] * gate;
+      });
+    });
+  }
+
+  void gate_backward() const {
+    Vec gates[kPlanewiseChannels];
+    Vec sums[kPlanewiseChannels];
+    read_gates(gates);
+    std::fill_n(sums, outputs.size, Vec{});
+    in_pieces([&](Range piece) {
+      const Rows grads = view_gradients(worker, outputs, piece, scratch);
+      for_each_map(piece, source_grads, [&](int i, const Vec* map) {
+        const Vec gate = gates[i];
+        const Vec* grad = grads[i];
+        Vec* row = source_grads[i];
+        sums[i] += sum_over(piece.size(), [=](int p) SDC_INLINE_LAMBDA {
+          __builtin_prefetch(grad + p + kPlanewiseVectors / 4);
+          const Vec product = grad[p] * map[p];
+          row[p] = grad[p] * gate;
+          return product;
+        });
+      });
+      pass_back_to(0, piece, source_grads);
+    });
+    for (int i = 0; i < outputs.size; ++i)
+      sums[i] = collect(images(), sums[i]);
+    pass_back_to(1, block, {.first = sums, .pitch = 1});
   }
 
   void mean_forward(Rows results) const {
-    read_operand(0, source_positions, scratch);
-    for (int i = 0; i < outputs.size; ++i) {
-      const Vec sum = sum_over(source_positions.size(), [&](int p) { return scratch[i][p]; });
-      *results[i] = collect(tiles(), sum) * inverse_area();
-    }
+    for (int i = 0; i < outputs.size; ++i)
+      *results[i] = Vec{};
+    in_pieces([&](Range piece) {
+      for_each_map(piece, scratch, [&](int i, const Vec* map) {
+        *results[i] += sum_over(piece.size(), [=](int p) { return map[p]; });
+      });
+    });
+    for (int i = 0; i < outputs.size; ++i)
+      *results[i] = collect(images(), *results[i]) * inverse_area();
   }
 
   void mean_backward(Rows grads) const {
-    for (int i = 0; i < outputs.size; ++i)
-      std::fill_n(source_grads[i], source_positions.size(),
-                  spread(tiles(), *grads[i]) * inverse_area());
-    pass_back_to(0, source_positions, source_grads);
+    for (int i = 0; i < outputs.size; ++i) {
+      std::fill_n(source_grads[i], std::min(source_positions.size(), kPlanewiseVectors),
+                  spread(images(), *grads[i]) * inverse_area());
+    }
+    in_pieces([&](Range piece) { pass_back_to(0, piece, source_grads); });
   }
 
   void retile_forward(Rows results) const {
@@ -197,7 +232,7 @@ struct PlanewisePatch {
                     [&](ChannelRun run, int at) { pass_back(worker, run, where, from.from(at)); });
   }
 
-  Tiles tiles() const { return worker.plan.graph.tiles; }
+  const ImageLanes& images() const { return worker.plan.image_lanes; }
 
   float inverse_area() const {
     const Grid& grid = worker.plan.graph.source_grid(node);
@@ -217,7 +252,7 @@ void for_each_patch(const Worker& worker, int index, Body body) {
   const int pixels = sum ? 1 : node.grid.pixels();
   const int source_pixels = sum ? 1 : worker.plan.graph.source_grid(node).pixels();
   const int longest = sweep.most_pixels * std::max(pixels, source_pixels);
-  const int at_once = std::clamp(kUsualVectors / longest, 1, kPlanewiseChannels);
+  const int at_once = std::clamp(kPlanewiseVectors / longest, 1, kPlanewiseChannels);
   const Rows scratch = worker.scratch_rows(longest);
   for (int channel = channels.begin; channel < channels.end; channel += at_once) {
     const Range some{channel, std::min(channel + at_once, channels.end)};

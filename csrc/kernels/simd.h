@@ -80,7 +80,7 @@ SDC_INLINE Element* opaque(Element* address) {
 
 // Keeps the compiler from loading a vector again for each use.
 SDC_INLINE Vec in_register(Vec x) {
-#if defined(__AVX512F__)
+#if defined(__AVX2__)
   asm("" : "+v"(x));
 #endif
   return x;
@@ -212,6 +212,15 @@ SDC_INLINE void store(Vec* to, Vec x, bool uncached) {
 SDC_INLINE void finish_uncached_stores() {
 #if defined(__AVX512F__)
   _mm_sfence();
+#endif
+}
+
+// Leaves the core to a sibling hyperthread for a moment.
+SDC_INLINE void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
 #endif
 }
 

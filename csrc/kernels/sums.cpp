@@ -1,6 +1,7 @@
 #include "kernels/sums.h"
 
 #include "kernels/activations.h"
+#include "kernels/pack.h"
 
 namespace sdc {
 namespace {
@@ -40,6 +41,9 @@ SDC_INLINE Vec sums_about(float pivot, const Vec* plane, Range positions, const 
   return totals(sum, squares);
 }
 
+// What becomes of the gradient that the planes hold already.
+enum class Earlier { kNone, kActivated, kUnactivated };
+
 // The operands of `pass_back`. Each starts at the first channel and the first position.
 struct PassBack {
   int channels;
@@ -54,32 +58,52 @@ struct PassBack {
   ChannelSums* sums;  // Null if none are wanted.
   bool uncached;
 
-  template <Activation Kind, bool Masked, bool Overwrite>
-  SDC_INLINE void run() const {
-    for (int i = 0; i < channels; ++i) {
-      const Vec* from = given[i];
-      const Vec* results = raw[i];
-      Vec* to = grads[i];
-      const Vec scale = splat(scales[i]);
-      const Vec shift = splat(shifts[i]);
-      const Vec center = splat(centers[i]);
-      Vec plain[kSets] = {};
-      Vec weighted[kSets] = {};
-      alternate({0, positions}, [&](int64_t p, int set) SDC_INLINE_LAMBDA {
-        const Vec z = results[p];
-        const Vec g = masked<Masked>(live, p, activate_backward<Kind>(z * scale + shift, from[p]));
-        plain[set] += g;
-        weighted[set] += g * (z - center);
-        store(to + p, Overwrite ? g : to[p] + g, Overwrite && uncached);
-      });
-      if (!sums)
-        continue;
-      const Vec both = totals(plain, weighted);
-      sums[i].plain += both[0];
-      sums[i].weighted += both[1];
-    }
+  template <Activation Kind, bool Masked, Earlier Held>
+  static void run(const PassBack& given) {
+    const PassBack own = given;  // A copy stays in registers across stores.
+    for (int i = 0; i < own.channels; ++i)
+      own.run_channel<Kind, Masked, Held>(i);
   }
+
+  template <Activation Kind, bool Masked, Earlier Held>
+  SDC_INLINE void run_channel(int i) const {
+    const Vec* from = given[i];
+    const Vec* results = raw[i];
+    Vec* to = grads[i];
+    const Vec* next_results = results + lookahead(raw, positions, i + 1 == channels);
+    const Vec* next_grads =
+        uncached ? next_results : to + lookahead(grads, positions, i + 1 == channels);
+    const Vec scale = splat(scales[i]);
+    const Vec shift = splat(shifts[i]);
+    const Vec center = splat(centers[i]);
+    Vec plain[kSets] = {};
+    Vec weighted[kSets] = {};
+    alternate({0, positions}, [&](int64_t p, int set) SDC_INLINE_LAMBDA {
+      if (set * sizeof(Vec) % kCacheLine == 0) {
+        __builtin_prefetch(next_results + p);
+        __builtin_prefetch(next_grads + p);
+      }
+      const Vec z = results[p];
+      const Vec sum = Held == Earlier::kUnactivated ? from[p] + to[p] : from[p];
+      const Vec g = masked<Masked>(live, p, activate_backward<Kind>(z * scale + shift, sum));
+      plain[set % kSumSets] += g;
+      weighted[set % kSumSets] += g * (z - center);
+      store(to + p, Held == Earlier::kActivated ? to[p] + g : g,
+            Held == Earlier::kNone && uncached);
+    });
+    if (!sums)
+      return;
+    const Vec both = totals(plain, weighted);
+    sums[i].plain += both[0];
+    sums[i].weighted += both[1];
+  }
+
+  static constexpr int kSumSets = kRegisters == 32 ? kSets : 2;
 };
+
+// By activation, then by mask, then by what is held.
+constexpr auto kPassBacks = table<kActivations * 2 * 3>(
+    []<int I>() { return PassBack::run<Activation(I / 6), I / 3 % 2, Earlier(I % 3)>; });
 
 }  // namespace
 
@@ -90,10 +114,10 @@ void pass_back(const Worker& worker, ChannelRun run, Range positions, Rows from)
   const NodePlan& plan = worker.plan.nodes[run.value];
   const ChannelAffine& affine = worker.call.own_affines[run.value];
   const LiveLanes& live = worker.live(run.value);
-  const bool unchanged = passes_back_unchanged(worker, run.value);
+  const bool unchanged = passes_back_unchanged(worker, run);
   const bool summed = plan.gradient.needs_sums && !unchanged;
   // Where nothing depends on the raw results, they may not be there, and any numbers will do.
-  const bool reads_raw = plan.gradient.reads_raw && plan.gradient.completer < 0;
+  const bool reads_raw = plan.gradient.reads_raw && !unchanged;
   const PassBack operands{.channels = run.size,
                           .positions = positions.size(),
                           .given = from,
@@ -104,16 +128,12 @@ void pass_back(const Worker& worker, ChannelRun run, Range positions, Rows from)
                           .centers = affine.center + run.channel,
                           .live = &live.lanes[positions.begin],
                           .sums = summed ? worker.sums + plan.first_channel + run.channel : nullptr,
-                          .uncached = node.uncached};
+                          .uncached = node.uncached && run.overwrite};
   const Activation activation = unchanged ? Activation::kNone : node.activation;
-  dispatch<kActivations, 2>(activation, !live.all,
-                            [&](auto kind, auto is_masked) SDC_INLINE_LAMBDA {
-                              if (run.overwrite) {
-                                operands.run<kind, is_masked, true>();
-                              } else {
-                                operands.run<kind, is_masked, false>();
-                              }
-                            });
+  const Earlier held = run.overwrite   ? Earlier::kNone
+                       : run.completes ? Earlier::kUnactivated
+                                       : Earlier::kActivated;
+  kPassBacks[(int(activation) * 2 + !live.all) * 3 + int(held)](operands);
 }
 
 void merge_moments(ChannelMoments& moments, Vec totals, const Vec* plane, Range positions,
@@ -130,14 +150,18 @@ void merge_moments(ChannelMoments& moments, Vec totals, const Vec* plane, Range 
   moments.squares += totals[1];
 }
 
-void add_moments(const Worker& worker, ChannelRun run, Range positions, bool first) {
-  if (!worker.node(run.value).takes_statistics() || worker.call.backward)
+void take_results(const Worker& worker, ChannelRun run, Range positions, bool first) {
+  if (worker.plan.nodes[run.value].value.contents == Contents::kFinished)
+    finish_values(worker, run, positions);
+  const Node& node = worker.node(run.value);
+  if (node.is_windowed() ? !worker.window.measures
+                         : !node.takes_statistics() || worker.call.backward)
     return;
   const LiveLanes& live = worker.live(run.value);
   const Rows planes = worker.planes(run);
   ChannelMoments* moments = worker.moments(run.value) + run.channel;
   for (int i = 0; i < run.size; ++i) {
-    if (first)
+    if (first && worker.window.index == 0)
       moments[i] = {};
     const Vec totals = sums_about(float(moments[i].pivot), planes[i], positions, live);
     merge_moments(moments[i], totals, planes[i], positions, live);

@@ -6,11 +6,12 @@
 
 namespace sdc {
 
-// Counts freshly computed raw results into the batch statistics, if their node takes them. `first`
-// marks this worker's first patch of these channels.
-void add_moments(const Worker& worker, ChannelRun run, Range positions, bool first);
+// Counts freshly computed raw results into the batch statistics, or finishes them, if their node
+// wants either. `first` marks this worker's first patch of these channels.
+void take_results(const Worker& worker, ChannelRun run, Range positions, bool first);
 
-// The same for one channel, whose sums about the current pivot are in lanes 0 and 1 of `totals`.
+// Counts results of one channel, whose sums about the current pivot are in lanes 0 and 1 of
+// `totals`.
 void merge_moments(ChannelMoments& moments, Vec totals, const Vec* plane, Range positions,
                    const LiveLanes& live);
 
@@ -19,9 +20,9 @@ void merge_moments(ChannelMoments& moments, Vec totals, const Vec* plane, Range 
 void pass_back(const Worker& worker, ChannelRun run, Range positions, Rows from);
 
 // Whether `pass_back` would only copy or add.
-inline bool passes_back_unchanged(const Worker& worker, int value) {
-  const NodePlan& plan = worker.plan.nodes[value];
-  return plan.gradient.completer >= 0 ||
+inline bool passes_back_unchanged(const Worker& worker, ChannelRun run) {
+  const NodePlan& plan = worker.plan.nodes[run.value];
+  return (plan.gradient.completer >= 0 && !run.completes) ||
          (plan.value.pending_activation == Activation::kNone && !plan.gradient.needs_sums);
 }
 

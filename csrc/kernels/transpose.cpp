@@ -292,7 +292,7 @@ void pass_back_patch(const Worker& worker, const ImageTensor& tensor, const Chan
   for_each_run(runs, patch.channels, [&](ChannelRun run, int at) {
     if (!worker.node(run.value).needs_grad)
       return;
-    const bool copies = run.overwrite && passes_back_unchanged(worker, run.value);
+    const bool copies = run.overwrite && passes_back_unchanged(worker, run);
     if (!in_scratch && copies && run.size == patch.channels.size()) {
       move_patch<kToPlanes>(tensor, patch, worker.gradients(run, patch.positions));
       return;

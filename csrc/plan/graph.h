@@ -62,6 +62,8 @@ struct ChannelRun {
   SDC_FIELDS(SDC_CHANNEL_RUN)
   // The plan sets this for the reader that is first to give these channels a gradient.
   bool overwrite = false;
+  // And this for the last one, if it takes their whole gradient through the activation.
+  bool completes = false;
 
   static ChannelRun of(int value, Range channels) {
     return {.value = value, .channel = channels.begin, .size = channels.size()};
@@ -70,7 +72,8 @@ struct ChannelRun {
     return {.value = value,
             .channel = channel + range.begin,
             .size = range.size(),
-            .overwrite = overwrite};
+            .overwrite = overwrite,
+            .completes = completes};
   }
 };
 
@@ -118,6 +121,9 @@ struct Node {
   FIELD(int, mean)                 \
   FIELD(int, variance)             \
   FIELD(bool, needs_grad)          \
+  FIELD(bool, winograd)            \
+  FIELD(int, forward_windows)      \
+  FIELD(int, backward_windows)     \
   FIELD(bool, keep)                \
   FIELD(bool, uncached)
   SDC_FIELDS(SDC_NODE)
@@ -130,6 +136,9 @@ struct Node {
   bool is_pointwise() const { return kernel == 1 && stride == 1 && !pad_top && !pad_left; }
   bool is_1x1_conv() const { return op == OpKind::kDense && is_pointwise(); }
   bool takes_statistics() const { return norm == NormKind::kBatch; }
+  bool is_windowed() const { return forward_windows > 0; }
+  // Whether its batch statistics come from its sources'.
+  bool derives_statistics() const { return is_windowed() && takes_statistics(); }
   // Whether the raw result is already the value.
   bool is_plain() const {
     return bias < 0 && norm == NormKind::kNone && activation == Activation::kNone;
@@ -184,6 +193,11 @@ struct Graph {
   bool needs_grad() const { return std::ranges::any_of(nodes, &Node::needs_grad); }
   bool takes_statistics() const { return std::ranges::any_of(nodes, &Node::takes_statistics); }
   bool trains(int tensor) const { return tensor >= 0 && tensor_needs_grad[tensor]; }
+  // Whether any of the node's sources needs a gradient.
+  bool passes_back(const Node& node) const {
+    return std::ranges::any_of(node.sources,
+                               [&](const ChannelRun& run) { return nodes[run.value].needs_grad; });
+  }
   const Grid& source_grid(const Node& node) const { return nodes[node.sources[0].value].grid; }
   // Whether the node slides as the kernels in bands.h do.
   bool fits_bands(const Node& node) const {

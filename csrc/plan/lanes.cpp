@@ -34,6 +34,18 @@ Neighbours neighbours_of(Tiles tiles) {
           .right = lane_shift(tiles, 0, 1)};
 }
 
+ImageLanes image_lanes_of(Tiles tiles) {
+  const Tiles in_a_row{.down = 1, .across = tiles.per_image()};
+  ImageLanes images{};
+  for (int lane = 0; lane < kLanes; ++lane)
+    images.first[lane] = lane - in_a_row.x(lane);
+  for (int image = 0; image < tiles.images_per_block(); ++image)
+    images.firsts |= 1 << tiles.lane(image, 0, 0);
+  for (int reach = 1; reach < in_a_row.across; reach *= 2)
+    images.folds.push_back(lane_shift(in_a_row, 0, reach));
+  return images;
+}
+
 LiveLanes::LiveLanes(const Graph& graph, const Grid& grid, int images) {
   const Tiles& tiles = graph.tiles;
   std::vector<uint16_t> rows(grid.tile_height);

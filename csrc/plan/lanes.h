@@ -25,6 +25,15 @@ struct Neighbours {
 
 Neighbours neighbours_of(Tiles tiles);
 
+// Relates the lanes of each image to its first.
+struct ImageLanes {
+  Ints first;                    // For each lane, the first of its image.
+  uint16_t firsts;               // A bit for each of those.
+  std::vector<LaneShift> folds;  // Adding what each fetches, in turn, sums an image into its first.
+};
+
+ImageLanes image_lanes_of(Tiles tiles);
+
 // Which lanes of a grid hold real pixels, in a pass of so many images.
 struct LiveLanes {
   bool all = true;

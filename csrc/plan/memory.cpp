@@ -8,8 +8,8 @@ namespace {
 // Gives each reservation the lowest offset that is free throughout its lifetime.
 class Arena {
  public:
-  // `lifetime` counts nodes, in either direction.
-  int64_t reserve(int64_t size, Range lifetime) {
+  // `lifetime` counts nodes, in either direction. Gives -1 if it would end past the limit.
+  int64_t reserve(int64_t size, Range lifetime, int64_t limit = INT64_MAX) {
     int64_t offset = 0;
     for (const Reservation& other : reservations_) {
       if ((other.lifetime & lifetime).size() <= 0)
@@ -18,6 +18,8 @@ class Arena {
         break;
       offset = std::max(offset, other.offset + other.size);
     }
+    if (offset + size > limit)
+      return -1;
     const auto after = std::ranges::upper_bound(reservations_, offset, {}, &Reservation::offset);
     reservations_.insert(after, {.offset = offset, .size = size, .lifetime = lifetime});
     extent_ = std::max(extent_, offset + size);
@@ -35,6 +37,12 @@ class Arena {
   int64_t extent_ = 0;
 };
 
+// The memory of one direction.
+struct Arenas {
+  Arena workspace;
+  Arena spare;
+};
+
 // What a value's readers ask of it.
 struct Demand {
   int last_reader = 0;
@@ -45,7 +53,8 @@ struct Demand {
 
 class MemoryPlanner {
  public:
-  explicit MemoryPlanner(Plan& plan) : plan_(plan), graph_(plan.graph), demands_(graph_.size()) {}
+  explicit MemoryPlanner(Plan& plan)
+      : plan_(plan), graph_(plan.graph), demands_(graph_.size()), saved_from_(graph_.size() + 2) {}
 
   void run() {
     for (const ChannelRuns& runs : graph_.outputs) {
@@ -57,12 +66,16 @@ class MemoryPlanner {
       add_own_demand(index);
       plan_.nodes[index].value.recall = choose_recall(index);
       add_demands_on_sources(index);
+      place_saved(index);
+    }
+    for (int index = graph_.size() - 1; index >= 0; --index) {
       place_value(index);
       if (graph_.nodes[index].needs_grad)
         place_gradient(index);
     }
-    plan_.forward_vectors = forward_.extent();
-    plan_.backward_vectors = backward_.extent();
+    plan_.forward_vectors = forward_.workspace.extent();
+    plan_.backward_vectors = backward_.workspace.extent();
+    plan_.backward_spare_vectors = backward_.spare.extent();
   }
 
  private:
@@ -120,55 +133,99 @@ class MemoryPlanner {
             ends_in_stage ? plan_.stage_of(last).end : last + 1};
   }
 
-  Storage reserve_all(Arena& arena, int index, Range lifetime) const {
-    return {.offset = arena.reserve(vectors(index), lifetime)};
+  // Passes that take turns keep to their team's workspace, which stays in cache.
+  Storage reserve(Arenas& arenas, int64_t size, Range lifetime) const {
+    const int last = lifetime.end - 1;
+    const int later = is_input(last) || last >= graph_.size() ? last + 1 : plan_.stage_of(last).end;
+    if (graph_.passes() == graph_.teams) {
+      const int64_t offset = arenas.spare.reserve(size, lifetime, saved_from_[later]);
+      if (offset >= 0)
+        return {.offset = offset, .home = Home::kSpare};
+    }
+    return {.offset = arenas.workspace.reserve(size, lifetime)};
   }
 
-  Storage reserve_slice(Arena& arena, int index, Range lifetime) const {
+  Storage reserve_all(Arenas& arenas, int index, Range lifetime) const {
+    return reserve(arenas, vectors(index), lifetime);
+  }
+
+  Storage reserve_slice(Arenas& arenas, int index, Range lifetime) const {
     const Stage& stage = plan_.stage_of(index);
     const int factor = graph_.nodes[index].channels / stage.width();
     const int64_t size = int64_t{stage.widest_slice()} * factor * plan_.nodes[index].pitch;
-    return {.offset = arena.reserve(size, lifetime), .slice_factor = factor};
+    Storage storage = reserve(arenas, size, lifetime);
+    storage.slice_factor = factor;
+    storage.windowed = graph_.nodes[index].is_windowed();
+    return storage;
   }
 
-  Storage reserve_for_readers(Arena& arena, int index) const {
+  Storage reserve_for_readers(Arenas& arenas, int index) const {
     const Demand& demand = demands_[index];
     if (is_sliced(index) && !demand.escapes)
-      return reserve_slice(arena, index, {index, demand.last_reader + 1});
-    return reserve_all(arena, index, whole_lifetime(index));
+      return reserve_slice(arenas, index, {index, demand.last_reader + 1});
+    return reserve_all(arenas, index, whole_lifetime(index));
+  }
+
+  void place_saved(int index) {
+    const Node& node = graph_.nodes[index];
+    NodePlan& plan = plan_.nodes[index];
+    if (plan.value.recall == Recall::kSaved) {
+      plan.value.forward = {.offset = plan_.saved_vectors, .home = Home::kSaved};
+      plan.value.backward = plan.value.forward;
+      plan_.saved_vectors += vectors(index);
+    }
+    if (node.derives_statistics() && node.needs_grad) {
+      const int64_t doubles = node.groups * covariance_size(node.source_channels() / node.groups);
+      plan.saved_covariance = plan_.saved_vectors;
+      plan_.saved_vectors += ceil_div(doubles * sizeof(double), sizeof(Vec));
+    }
+    saved_from_[index] = plan_.saved_vectors;
   }
 
   void place_value(int index) {
     ValuePlan& value = plan_.nodes[index].value;
-    if (value.recall == Recall::kSaved) {
-      value.forward = {.offset = plan_.saved_vectors, .saved = true};
-      value.backward = value.forward;
-      plan_.saved_vectors += vectors(index);
+    if (value.recall == Recall::kSaved)
       return;
-    }
     value.forward = reserve_for_readers(forward_, index);
     if (value.recall == Recall::kRecomputed)
       value.backward = reserve_slice(backward_, index, {index, plan_.stage_of(index).end});
-    if (value.recall == Recall::kFromInput)
-      value.backward = reserve_all(backward_, index, {0, graph_.size() + 1});
+    if (value.recall == Recall::kFromInput) {
+      value.backward = reserve_all(backward_, index, whole_lifetime(index));
+      value.recalled_by = std::min(whole_lifetime(index).end, graph_.size());
+    }
   }
 
   void place_gradient(int index) {
     GradientPlan& gradient = plan_.nodes[index].gradient;
-    if (gradient.starts_at_zero) {
-      // It is cleared ahead of the whole pass.
-      const Range lifetime{whole_lifetime(index).begin, graph_.size() + 1};
-      gradient.storage = reserve_all(backward_, index, lifetime);
-    } else {
-      gradient.storage = reserve_for_readers(backward_, index);
+    if (gradient.shared_with >= 0) {
+      gradient.storage = plan_.nodes[gradient.shared_with].gradient.storage;
+      return;
     }
+    const int heir = last_heir(index);
+    if (heir == index && !gradient.starts_at_zero) {
+      gradient.storage = reserve_for_readers(backward_, index);
+      return;
+    }
+    // One that starts at zero is cleared ahead of the whole pass.
+    const int end = gradient.starts_at_zero ? graph_.size() + 1 : whole_lifetime(index).end;
+    gradient.storage = reserve_all(backward_, index, {whole_lifetime(heir).begin, end});
+  }
+
+  // The earliest node whose gradient goes on in this one's planes.
+  int last_heir(int index) const {
+    for (int earlier = index - 1; earlier >= 0; --earlier) {
+      if (plan_.nodes[earlier].gradient.shared_with == index)
+        index = earlier;
+    }
+    return index;
   }
 
   Plan& plan_;
   const Graph& graph_;
   std::vector<Demand> demands_;
-  Arena forward_;
-  Arena backward_;
+  Arenas forward_;
+  Arenas backward_;
+  std::vector<int64_t> saved_from_;  // By node: the saved vectors of it and all later ones.
 };
 
 }  // namespace
@@ -177,7 +234,7 @@ void plan_memory(Plan& plan) {
   MemoryPlanner(plan).run();
   const Graph& graph = plan.graph;
   const double per_pass = double(plan.saved_vectors);
-  const double per_team = double(std::max(plan.forward_vectors, plan.backward_vectors));
+  const double per_team = double(plan.forward_vectors + plan.backward_vectors + plan.saved_vectors);
   const double per_thread =
       double(plan.scratch_vectors + plan.table_entries + plan.trained_weights);
   // Byte counts must not overflow.

@@ -2,15 +2,23 @@
 
 #include "plan/memory.h"
 #include "plan/validate.h"
+#include "plan/windows.h"
 
 namespace sdc {
 namespace {
 
 // A patch and its packed source should stay in L1, and a dense conv's inputs for a patch in L2.
 constexpr int kDepthwisePixels = 8192 / sizeof(Vec);
-constexpr int kSumPixels = 4096 / sizeof(Vec);
+constexpr int kSumPixels = 12288 / sizeof(Vec);
 constexpr int kDenseVectors = 32768 / sizeof(Vec);
-constexpr int kFewestDensePixels = 64;
+constexpr int kFewestDensePixels = 4096 / sizeof(Vec);
+// Winograd's points should stay in L2, but each patch sums its weight gradients over the lanes.
+constexpr int kWinogradVectors = (1 << 20) / sizeof(Vec);
+constexpr int kFewestQuads = 16;
+constexpr int kMostQuads = 64;
+
+// Threads meet to add up their weight gradients, but for no fewer floats each than this.
+constexpr int64_t kFewestReducedWeights = 1 << 15;
 
 // In one thread's share.
 constexpr int kFewestPositions = 16;
@@ -36,7 +44,10 @@ ThreadGrid split(int threads, int units, int most_position_shares) {
   return {.units = units, .position_shares = 1, .channel_shares = threads};
 }
 
-KernelKind choose_kernel(const Graph& graph, const Node& node, const Stage& stage) {
+KernelKind choose_kernel(const Plan& plan, const Node& node, const Stage& stage) {
+  const Graph& graph = plan.graph;
+  if (node.winograd)
+    return KernelKind::kWinograd;
   if (node.op == OpKind::kDense) {
     const bool by_image = node.is_pointwise() && node.grid == kOnePixel && graph.blocks() == 1 &&
                           4 * graph.pass_images <= kLanes && stage.slices() == 1;
@@ -45,37 +56,76 @@ KernelKind choose_kernel(const Graph& graph, const Node& node, const Stage& stag
   if (!node.is_depthwise())
     return KernelKind::kPlanewise;
   const auto is_clamped = [&](const ChannelRun& run) {
-    return clamps(graph.nodes[run.value].activation);
+    return clamps(plan.nodes[run.value].value.pending_activation);
   };
+  // Backward at stride 1 needs more than 16 registers, or it is slower than packing.
+  const bool has_registers = kRegisters == 32 || node.stride == 2 || !node.needs_grad;
   const bool in_bands = (node.op == OpKind::kDepthwise || node.op == OpKind::kAverage) &&
-                        graph.fits_bands(node) && std::ranges::all_of(node.sources, is_clamped);
+                        graph.fits_bands(node) && has_registers &&
+                        std::ranges::all_of(node.sources, is_clamped);
   return in_bands ? KernelKind::kDepthwise3x3 : KernelKind::kDepthwise;
+}
+
+// For each value that the runs read, whether they read all of it.
+std::map<int, bool> read_whole(const Graph& graph, const ChannelRuns& runs) {
+  std::map<int, int> channels_read;
+  for (const ChannelRun& run : runs)
+    channels_read[run.value] += run.size;
+  std::map<int, bool> whole;
+  for (const auto& [value, channels] : channels_read)
+    whole[value] = channels == graph.nodes[value].channels;
+  return whole;
 }
 
 // Lets a reader overwrite the gradient of each value that it is first to reach, if it reads it all.
 void find_overwrites(Plan& plan, ChannelRuns& runs, std::vector<bool>& reached) {
-  std::map<int, int> channels_read;
-  for (const ChannelRun& run : runs)
-    channels_read[run.value] += run.size;
+  const std::map<int, bool> whole = read_whole(plan.graph, runs);
   for (ChannelRun& run : runs) {
     if (reached[run.value])
       continue;
-    run.overwrite = channels_read[run.value] == plan.graph.nodes[run.value].channels;
+    run.overwrite = whole.at(run.value);
     plan.nodes[run.value].gradient.starts_at_zero = !run.overwrite;
   }
   for (const ChannelRun& run : runs)
     reached[run.value] = true;
 }
 
+// A sum passes its gradient on as it is, so one operand can take the planes over without a copy.
+void share_gradient(Plan& plan, int index) {
+  const Node& node = plan.graph.nodes[index];
+  if (node.op != OpKind::kSum || node.norm != NormKind::kNone ||
+      plan.stage_of(index).sliced_nodes().size() + plan.stage_of(index).projects > 1)
+    return;
+  int at = 0;
+  for (const ChannelRun& run : node.sources) {
+    const Node& source = plan.graph.nodes[run.value];
+    GradientPlan& gradient = plan.nodes[run.value].gradient;
+    const bool is_operand = at % node.channels == 0 && run.size == node.channels;
+    const bool is_copied = run.overwrite && gradient.completer >= 0 && !run.completes;
+    if (source.needs_grad && is_operand && run.size == source.channels && is_copied) {
+      gradient.shared_with = index;
+      return;
+    }
+    at += run.size;
+  }
+}
+
 }  // namespace
 
 int depthwise_channels(const Sweep& sweep) {
-  return std::clamp(kDepthwisePixels / std::max(sweep.most_cells, sweep.most_pixels), 1, 16);
+  return std::clamp(2 * kDepthwisePixels / std::max(sweep.most_cells, sweep.most_pixels), 1, 16);
+}
+
+// A gemm goes over its inputs once for every few rows, so they should stay in L2.
+int dense_channels(const Sweep& sweep) {
+  constexpr int kCachedVectors = (256 << 10) / sizeof(Vec);
+  return std::max(kCachedVectors / sweep.most_cells, 24);
 }
 
 Plan::Plan(Graph schedule) : graph(std::move(schedule)), nodes(graph.size()) {
   validate(graph);
   neighbours = neighbours_of(graph.tiles);
+  image_lanes = image_lanes_of(graph.tiles);
   for (Node& node : graph.nodes)
     node.uncached &= kFillsCacheLines;
   for (int stage = 0; stage < int(graph.stages.size()); ++stage) {
@@ -88,6 +138,7 @@ Plan::Plan(Graph schedule) : graph(std::move(schedule)), nodes(graph.size()) {
     plan_value(index);
   if (graph.direct_rows) {
     plan_direct();
+    plan_reductions();
     return;
   }
   for (int index = 0; index < graph.size(); ++index)
@@ -95,16 +146,21 @@ Plan::Plan(Graph schedule) : graph(std::move(schedule)), nodes(graph.size()) {
   for (int index = graph.inputs; index < graph.size(); ++index) {
     plan_kernel(index);
     plan_threads(index);
-    if (nodes[index].kernel == KernelKind::kDepthwise3x3)
-      continue;
-    plan_sweeps(index);
-    plan_scratch(index);
+    if (nodes[index].kernel == KernelKind::kWinograd) {
+      plan_winograd(index);
+    } else if (nodes[index].kernel != KernelKind::kDepthwise3x3) {
+      plan_sweeps(index);
+      plan_scratch(index);
+    }
   }
+  plan_reductions();
   plan_gradients();
   // Panels copy their runs, so they wait until those know whether they overwrite.
   for (int index = 0; index < graph.size(); ++index) {
     if (graph.nodes[index].op == OpKind::kDense)
       plan_panels(index);
+    if (graph.nodes[index].is_windowed())
+      plan_windows(*this, index);
   }
   plan_memory(*this);
 }
@@ -125,12 +181,36 @@ void Plan::plan_value(int index) {
   plan.gradient.reads_raw =
       node.needs_grad && (node.activation != Activation::kNone || node.takes_statistics() ||
                           graph.trains(node.scale) || node.op == OpKind::kMax);
-  if (node.weight < 0)
-    return;
-  plan.weight.row_size = node.source_channels() / node.groups * node.taps();
-  plan.weight.gradient_offset = trained_weights;
-  if (graph.trains(node.weight))
-    trained_weights += int64_t{plan.weight.row_size} * node.channels;
+  if (node.weight >= 0)
+    plan.weight.row_size = node.source_channels() / node.groups * node.taps();
+}
+
+// Threads can meet in mid-pass only if all passes run at once.
+void Plan::plan_reductions() {
+  const auto trained = [&](Range range) {
+    int64_t floats = 0;
+    for (int index = range.begin; index < range.end; ++index) {
+      const int64_t copies = graph.teams * nodes[index].threads.position_shares - 1;
+      if (graph.trains(graph.nodes[index].weight))
+        floats += copies * nodes[index].weight.row_size * graph.nodes[index].channels;
+    }
+    return floats;
+  };
+  const bool can_meet = graph.passes() == graph.teams && !graph.direct_rows;
+  int64_t most = can_meet ? kFewestReducedWeights * graph.threads() : trained({0, graph.size()});
+  for (const Stage& stage : graph.stages)
+    most = std::max(most, trained({stage.begin, stage.end}));
+  int64_t used = 0;
+  for (const Stage& stage : graph.stages) {
+    if (reductions.empty() || used + trained({stage.begin, stage.end}) > most) {
+      reductions.push_back({stage.begin, stage.end});
+      used = 0;
+    }
+    reductions.back().end = stage.end;
+    for (int index = stage.begin; index < stage.end; ++index)
+      nodes[index].weight.gradient_offset = std::exchange(used, used + trained({index, index + 1}));
+    trained_weights = std::max(trained_weights, used);
+  }
 }
 
 void Plan::plan_direct() {
@@ -150,9 +230,7 @@ const LiveLanes* Plan::live_lanes(const Grid& grid, int images) {
 void Plan::plan_planes(int index) {
   const Grid& grid = graph.nodes[index].grid;
   NodePlan& plan = nodes[index];
-  // An odd pitch keeps the planes of a slice out of each other's cache sets.
-  const int positions = graph.positions(grid);
-  plan.pitch = (positions + (positions >= 256 ? 34 : 0)) | 1;
+  plan.pitch = pitch_for(graph.positions(grid));
   // Missing images load as zeros and get no gradient, so they only matter to batch statistics.
   const int last_images = graph.batch - (graph.passes() - 1) * graph.pass_images;
   plan.live = live_lanes(grid, graph.pass_images);
@@ -162,16 +240,16 @@ void Plan::plan_planes(int index) {
 void Plan::plan_kernel(int index) {
   const Node& node = graph.nodes[index];
   NodePlan& plan = nodes[index];
-  plan.kernel = choose_kernel(graph, node, stage_of(index));
+  plan.kernel = choose_kernel(*this, node, stage_of(index));
   const auto is_raw = [&](const ChannelRun& run) { return nodes[run.value].value.is_raw(); };
-  const bool can_finish =
+  if (!plan.value.is_raw() || node.takes_statistics() || graph.needs_grad())
+    return;
+  const bool can_clamp =
       plan.kernel == KernelKind::kDense ||
       (plan.kernel == KernelKind::kDepthwise3x3 && std::ranges::none_of(node.sources, is_raw));
-  if (can_finish && plan.value.is_raw() && clamps(node.activation) && !node.takes_statistics() &&
-      !graph.needs_grad()) {
-    plan.value.contents = Contents::kFinished;
-    plan.value.pending_activation = Activation::kNone;
-  }
+  plan.value.contents =
+      can_clamp && clamps(node.activation) ? Contents::kClamped : Contents::kFinished;
+  plan.value.pending_activation = Activation::kNone;
 }
 
 void Plan::plan_threads(int index) {
@@ -182,6 +260,7 @@ void Plan::plan_threads(int index) {
     units = positions;
   } else if (unit_of(node) == Unit::kRow) {
     units *= std::min(graph.source_grid(node).tile_height, node.grid.tile_height);
+    units /= node.winograd ? 2 : 1;
   }
   nodes[index].threads = split(graph.team_size, units, positions / kFewestPositions);
 }
@@ -237,9 +316,13 @@ void Plan::plan_sweeps(int index) {
   const int area = stencil.transposed ? 1 : node.stride * node.stride;
   const int forward_pixels = std::max(pixels / area, std::min(pixels, 2 * node.grid.tile_width));
   const int backward_pixels = node.op == OpKind::kDense ? pixels * area : pixels;
-  plan.forward_sweep = sweep(stencil, graph.blocks(), shares, forward_pixels);
-  if (node.needs_grad)
-    plan.backward_sweep = sweep(stencil.reversed(), graph.blocks(), shares, backward_pixels);
+  const Node& before = graph.nodes[index - 1];
+  plan.forward_sweep =
+      sweep(stencil, graph.blocks(), std::max(shares, before.forward_windows), forward_pixels);
+  if (node.needs_grad) {
+    plan.backward_sweep = sweep(stencil.reversed(), graph.blocks(),
+                                std::max(shares, before.backward_windows), backward_pixels);
+  }
 }
 
 // Makes room for the most that the node's kernels use.
@@ -248,6 +331,8 @@ void Plan::plan_scratch(int index) {
   const bool dense = node.op == OpKind::kDense;
   const int64_t depth = dense ? std::max(node.source_channels(), node.channels) / node.groups : 1;
   table_entries = std::max(table_entries, depth * node.taps());
+  if (nodes[index].kernel == KernelKind::kDenseByImage)
+    scratch_vectors = std::max(scratch_vectors, depth);
   if (unit_of(node) == Unit::kBlock) {
     const int64_t pixels = std::max(graph.source_grid(node).pixels(), node.grid.pixels());
     scratch_vectors = std::max(scratch_vectors, 2 * pixels);
@@ -256,10 +341,31 @@ void Plan::plan_scratch(int index) {
     if (!used)
       continue;
     const int64_t at_once = dense ? kDenseBackwardChannels : depthwise_channels(*used);
-    const int64_t packed =
-        (dense ? depth : 2 * at_once) * std::max(used->most_cells | 1, kPendingPixels);
+    const int64_t rows = dense ? std::min<int64_t>(depth, dense_channels(*used)) : 2 * at_once;
+    const int64_t packed = rows * (used->most_cells | 1);
     scratch_vectors = std::max(scratch_vectors, packed + 2 * at_once * (used->most_pixels | 1));
   }
+}
+
+// Its sweep takes the 4x4 cells under each quad of 2x2 pixels, in both directions.
+void Plan::plan_winograd(int index) {
+  const Node& node = graph.nodes[index];
+  const int64_t inputs = node.source_channels() / node.groups;
+  const int64_t outputs = node.channels / node.groups;
+  Grid quads = node.grid;
+  quads.tile_height /= 2;
+  quads.tile_width /= 2;
+  const Stencil stencil{
+      .from = node.grid, .to = quads, .kernel = 4, .stride = 2, .pad_top = 1, .pad_left = 1};
+  const int fitting = int(kWinogradVectors / (kWinogradPoints * (inputs + outputs)));
+  const Sweep* used = sweep(stencil, graph.blocks(), nodes[index].threads.position_shares,
+                            std::clamp(fitting, kFewestQuads, kMostQuads));
+  nodes[index].forward_sweep = used;
+  const int64_t longer = std::max(inputs, outputs);
+  const int64_t weights = inputs * outputs / kLanes + longer;
+  const int64_t per_point = (inputs + outputs) * (used->most_pixels | 1) + 2 * weights + 4;
+  scratch_vectors = std::max(scratch_vectors, (used->most_cells | 1) + kWinogradPoints * per_point);
+  table_entries = std::max(table_entries, longer);
 }
 
 // Visits readers in backward's order.
@@ -278,11 +384,14 @@ void Plan::plan_gradients() {
     }
     find_overwrites(*this, node.sources, reached);
     const bool can_complete =
-        plan.kernel == KernelKind::kDepthwise3x3 && node.channels == node.source_channels();
-    for (const ChannelRun& run : node.sources) {
-      const bool reads_all = run.size == graph.nodes[run.value].channels;
-      nodes[run.value].gradient.completer = can_complete && reads_all ? index : -1;
-    }
+        plan.kernel != KernelKind::kDepthwise3x3 || node.channels == node.source_channels();
+    for (const auto& [value, whole] : read_whole(graph, node.sources))
+      nodes[value].gradient.completer = can_complete && whole ? index : -1;
+  }
+  for (int index = 0; index < graph.size(); ++index) {
+    for (ChannelRun& run : graph.nodes[index].sources)
+      run.completes = nodes[run.value].gradient.completer == index;
+    share_gradient(*this, index);
   }
 }
 
@@ -329,6 +438,7 @@ void Plan::plan_panels(int index) {
         previous->last_for_rows = false;
         panel.first_for_rows = false;
       } else if (previous) {
+        previous->last_for_runs = false;
         panel.first_for_runs = false;
       }
       previous = &weight.panels[slice].emplace_back(std::move(panel));

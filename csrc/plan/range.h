@@ -40,4 +40,13 @@ SDC_INLINE void in_even_parts(int count, int most, Body body) {
   }
 }
 
+// Calls body(first, size as a constant) from `first` to `end`, in steps of Size and then of less.
+template <int Size, class Body>
+SDC_INLINE void in_microtiles(int first, int end, Body body) {
+  for (; first + Size <= end; first += Size)
+    body(first, std::integral_constant<int, Size>{});
+  if constexpr (Size > 1)
+    in_microtiles<(Size > 4 ? 4 : Size - 1)>(first, end, body);
+}
+
 }  // namespace sdc

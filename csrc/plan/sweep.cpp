@@ -32,6 +32,7 @@ class StencilAxis {
     std::vector<Tap> found;
     for (int t = phase; t < kernel_; t += phases())
       found.push_back({.weight = t, .offset = transposed_ ? reach() - 1 - t / stride_ : t});
+    std::ranges::sort(found, {}, &Tap::offset);
     return found;
   }
 
@@ -78,6 +79,39 @@ void drop_idle_taps(Packing& packing) {
     phase.tap_cells.resize(kept);
     phase.tap_weights.resize(kept);
   }
+}
+
+void find_near_halos(Packing& packing) {
+  std::erase_if(packing.far_halos, [&](Packing::Halo halo) {
+    const auto after =
+        std::ranges::upper_bound(packing.copies, halo.position, {}, &Packing::Copy::position);
+    if (after == packing.copies.begin() || halo.position >= after[-1].position + after[-1].count)
+      return false;
+    halo.position += after[-1].cell - after[-1].position;
+    packing.near_halos.push_back(halo);
+    return true;
+  });
+}
+
+bool comes_in_runs(const std::vector<int>& cells, int length) {
+  for (size_t tap = 0; tap < cells.size(); ++tap) {
+    if (tap % length && cells[tap] != cells[tap - 1] + 1)
+      return false;
+  }
+  return cells.size() % length == 0;
+}
+
+void describe_phase(Phase& phase, int row_length) {
+  const int first_row = phase.pixels[0] / row_length;
+  const auto in_first_row = [&](int pixel) { return pixel / row_length == first_row; };
+  phase.width = int(std::ranges::count_if(phase.pixels, in_first_row));
+  for (int segment = 0; segment < std::ssize(kSegments); ++segment) {
+    if (comes_in_runs(phase.tap_cells, kSegments[segment]))
+      phase.segment = segment;
+  }
+  phase.in_order = true;
+  for (size_t tap = 0; tap < phase.tap_weights.size(); ++tap)
+    phase.in_order &= phase.tap_weights[tap] == int(tap);
 }
 
 // Lengthens the last copy if it can.
@@ -135,8 +169,15 @@ void Sweep::add_patch(Range rows) {
   if (fresh)
     packing = make_packing(local);
   const Range positions = rows * stencil.to.tile_width;
-  patches.back().push_back(
-      {.positions = positions, .origin = block * stencil.from.pixels(), .packing = &packing});
+  int shared_rows = 0;
+  if (local.begin > 0 && !patches.back().empty()) {
+    const StencilAxis down(stencil, stencil.pad_top);
+    shared_rows = down.sources({0, local.begin}).end - down.sources(local).begin;
+  }
+  patches.back().push_back({.positions = positions,
+                            .origin = block * stencil.from.pixels(),
+                            .packing = &packing,
+                            .overlap = std::max(shared_rows, 0) * packing.pitch});
   most_cells = std::max(most_cells, packing.cells);
   most_pixels = std::max(most_pixels, positions.size());
 }
@@ -169,6 +210,9 @@ Packing Sweep::make_packing(Range rows) {
   }
   std::erase_if(packing.phases, [](const Phase& phase) { return phase.pixels.empty(); });
   drop_idle_taps(packing);
+  find_near_halos(packing);
+  for (Phase& phase : packing.phases)
+    describe_phase(phase, width);
   return packing;
 }
 
@@ -185,7 +229,7 @@ void Sweep::add_cell(Packing& packing, int block, int y, int x) {
     const auto [entry, fresh] = shifts_.try_emplace({down, right});
     if (fresh)
       entry->second = lane_shift(tiles_, down, right);
-    packing.halos.push_back({.cell = cell, .position = position, .shift = &entry->second});
+    packing.far_halos.push_back({.cell = cell, .position = position, .shift = &entry->second});
   } else {
     add_copy(packing.copies, cell, position);
   }

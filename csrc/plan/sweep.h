@@ -27,12 +27,18 @@ struct Stencil {
   auto operator<=>(const Stencil&) const = default;
 };
 
+// The lengths of the runs of adjacent taps that there are kernels for.
+constexpr int kSegments[] = {1, 2, 3, 5, 7};
+
 // The pixels of a patch that use the same taps. Only transposed strides have more than one phase.
 struct Phase {
   std::vector<int> cells;        // The cell at which each pixel's taps start.
   std::vector<int> pixels;       // Where each pixel is in the patch.
-  std::vector<int> tap_cells;    // Each tap's offset from that cell.
+  std::vector<int> tap_cells;    // Each tap's offset from that cell, in rising order.
   std::vector<int> tap_weights;  // Each tap's index in the kernel.
+  int width = 0;                 // Pixels in each row.
+  int segment = 0;               // An index of kSegments. The taps come in runs of that length.
+  bool in_order = false;         // Tap t has weight t.
 };
 
 // How to make a padded copy of all that a patch reads from one plane. Its vectors are called cells.
@@ -52,16 +58,18 @@ struct Packing {
   int cells = 0;
   int pitch = 0;  // Cells in a row.
   std::vector<Copy> copies;
-  std::vector<Halo> halos;
-  std::vector<int> padding;  // The cells that no plane has data for.
+  std::vector<Halo> far_halos;
+  std::vector<Halo> near_halos;  // A copy holds their vectors, so their positions are cells.
+  std::vector<int> padding;      // The cells that no plane has data for.
   std::vector<Phase> phases;
 };
 
 // The positions that a kernel takes at a time: a few rows of the destination, or a few blocks.
 struct Patch {
   Range positions;
-  int origin;  // The source position that the packing's positions count from.
-  const Packing* packing;
+  int origin = 0;  // The source position that the packing's positions count from.
+  const Packing* packing = nullptr;
+  int overlap = 0;  // How many of its first cells are the last ones of the patch before.
 };
 
 class Sweep {

@@ -9,6 +9,7 @@ namespace {
 constexpr int kMaxChannels = 1 << 20;
 constexpr int kMaxThreads = 4096;
 constexpr int kMaxSide = 1 << 20;
+constexpr int kMaxWindowedDepth = 1 << 10;
 constexpr int kMaxPositions = 1 << 26;
 
 void require(bool holds, const char* what) {
@@ -86,6 +87,12 @@ void validate_grids(const Graph& graph, const Node& node, int sources) {
           "a conv's output is too large for its input");
 }
 
+bool fits_winograd(const Graph& graph, const Node& node) {
+  return node.op == OpKind::kDense && node.stride == 1 && graph.fits_bands(node) &&
+         node.grid == graph.source_grid(node) && node.grid.tile_height % 2 == 0 &&
+         node.grid.tile_width % 2 == 0;
+}
+
 void validate_op(const Graph& graph, int index) {
   const Node& node = graph.nodes[index];
   const int sources = validate_runs(graph, node.sources, index);
@@ -102,6 +109,7 @@ void validate_op(const Graph& graph, int index) {
     require(sources == operands * node.channels, "wrong source channel count");
   }
   validate_grids(graph, node, sources);
+  require(!node.winograd || fits_winograd(graph, node), "Winograd's kernels cannot run a node");
   for (const ChannelRun& run : node.sources)
     require(node.needs_grad || !graph.nodes[run.value].needs_grad, "a gradient has no path");
 }
@@ -142,7 +150,9 @@ void validate_node(const Graph& graph, int index) {
           "batch statistics need all passes to run at once");
   require((node.op == OpKind::kInput) == (index < graph.inputs), "inputs come first");
   if (node.op == OpKind::kInput) {
-    require(node.sources.empty() && node.is_plain() && node.weight < 0, "an input with an op");
+    require(!node.forward_windows && !node.backward_windows, "an input in windows");
+    require(node.sources.empty() && !node.winograd && node.is_plain() && node.weight < 0,
+            "an input with an op");
   } else {
     validate_op(graph, index);
   }
@@ -175,10 +185,13 @@ void validate_stage(const Graph& graph, const Stage& stage) {
     const int across = node.is_depthwise() ? node.source_channels() : node.channels;
     require(across % stage.width() == 0, "slices do not divide the channels");
     require(node.op != OpKind::kMax || stage.slices() == 1, "a max pool is sliced");
+    require(!node.winograd || (stage.end == stage.begin + 1 && stage.slices() == 1),
+            "a Winograd conv is sliced");
     if (index == sliced.begin)
       continue;
     const ChannelRun& run = node.sources[0];
-    require(node.is_depthwise() && node.sources.size() == 1 && run.value >= sliced.begin &&
+    const bool by_channel = node.is_depthwise() || node.op == OpKind::kMean;
+    require(by_channel && node.sources.size() == 1 && run.value >= sliced.begin &&
                 run.size == graph.nodes[run.value].channels,
             "a node inside a stage is not depthwise over one of its values");
   }
@@ -190,12 +203,36 @@ void validate_stage(const Graph& graph, const Stage& stage) {
     require(run.value >= sliced.begin, "a projection reads from outside its stage");
 }
 
+bool reads(const ChannelRuns& runs, int value) {
+  return std::ranges::any_of(runs, [&](const ChannelRun& run) { return run.value == value; });
+}
+
+void validate_windows(const Graph& graph, const Stage& stage, int index) {
+  const Node& node = graph.nodes[index];
+  if (node.forward_windows == 0 && node.backward_windows == 0)
+    return;
+  require(index == stage.begin && stage.sliced_nodes().size() > 1 && node.is_1x1_conv() &&
+              graph.nodes[index + 1].op == OpKind::kDepthwise && !node.keep && graph.team_size == 1,
+          "a node cannot go in windows");
+  const int rows =
+      graph.blocks() * std::min(node.grid.tile_height, graph.nodes[index + 1].grid.tile_height);
+  for (int count : {node.forward_windows, node.backward_windows})
+    require(count > 0 && count <= rows, "a window has no rows");
+  limit(node.source_channels() / node.groups, 1, kMaxWindowedDepth, "a windowed conv's depth");
+  for (int later = index + 2; later < graph.size(); ++later)
+    require(!reads(graph.nodes[later].sources, index), "a windowed node has two readers");
+  for (const ChannelRuns& runs : graph.outputs)
+    require(!reads(runs, index), "a windowed node is an output");
+}
+
 void validate_stages(const Graph& graph) {
   int next = graph.inputs;
   for (const Stage& stage : graph.stages) {
     require(stage.begin == next && stage.end > next && stage.end <= graph.size(),
             "stages are not consecutive");
     validate_stage(graph, stage);
+    for (int index = stage.begin; index < stage.end; ++index)
+      validate_windows(graph, stage, index);
     next = stage.end;
   }
   require(next == graph.size(), "stages do not cover the nodes");

@@ -21,6 +21,7 @@ struct ImageTensor {
 
 struct Arguments {
   bool backward = false;
+  bool keeps_saved = false;  // Or else backward may write over the saved bytes that it has read.
   std::vector<ImageTensor> inputs;
   std::vector<ImageTensor> outputs;  // Or their gradients, in backward. A missing one is zero.
   std::vector<float*> tensors;

@@ -20,13 +20,16 @@ class alignas(kAlignment) Barrier {
       return;
     }
     for (int64_t spins = 0; round_.load(std::memory_order_acquire) == round; ++spins) {
-      if (spins > kPatience)
+      if (spins < kPatience) {
+        relax();
+      } else {
         std::this_thread::yield();
+      }
     }
   }
 
  private:
-  static constexpr int kPatience = 20000;
+  static constexpr int kPatience = 2000;
   std::atomic<int> arrived_{0};
   std::atomic<unsigned> round_{0};
 };

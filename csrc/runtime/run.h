@@ -7,8 +7,9 @@
 namespace sdc {
 
 int64_t saved_bytes(const Plan& plan);
-int64_t workspace_bytes(const Plan& plan, bool backward);
+int64_t workspace_bytes(const Plan& plan, bool backward, bool keeps_saved);
 
-void run(const Plan& plan, const Arguments& arguments);
+// Returns how often the first thread met others.
+int run(const Plan& plan, const Arguments& arguments);
 
 }  // namespace sdc

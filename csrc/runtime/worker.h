@@ -40,6 +40,14 @@ struct Rows {
   Rows from(int row) const { return {.first = (*this)[row], .pitch = pitch}; }
 };
 
+// The part of a windowed node that exists now.
+struct Window {
+  int index = 0;
+  int count = 1;
+  Range positions{};
+  bool measures = false;  // Its results go into batch statistics.
+};
+
 // What the threads of a call have in common.
 struct CallState {
   const Plan& plan;
@@ -52,7 +60,15 @@ struct CallState {
   float* ones;
   ChannelMoments* all_moments;  // See `moments`.
   ChannelSums* sums;            // [thread][channel]
-  float* weight_grads;          // [copy - 1][weight]; copy 0 is the gradient itself.
+  float* weight_grads;          // [node][copy - 1][weight]; copy 0 is the gradient itself.
+  double* all_covariance_sums;  // See `covariance_sums`.
+
+  double samples(const Node& node) const {
+    return double(plan.graph.batch) * node.grid.height * node.grid.width;
+  }
+  double* covariance_sums(int team) const {
+    return all_covariance_sums + team * plan.covariance_doubles;
+  }
 
   float* tensor(int index) const { return index < 0 ? nullptr : arguments.tensors[index]; }
 
@@ -69,8 +85,9 @@ struct CallState {
   float* weight_grad(int node, int copy) const {
     if (copy == 0)
       return arguments.tensor_grads[plan.graph.nodes[node].weight];
-    return weight_grads + (copy - 1) * plan.trained_weights +
-           plan.nodes[node].weight.gradient_offset;
+    const WeightPlan& weight = plan.nodes[node].weight;
+    const int64_t floats = int64_t{weight.row_size} * plan.graph.nodes[node].channels;
+    return weight_grads + weight.gradient_offset + (copy - 1) * floats;
   }
 };
 
@@ -83,16 +100,18 @@ struct alignas(kAlignment) Worker {
 
   // Its own memory. Each table is plan.table_entries long.
   Vec* scratch;
-  const Vec** pointers;  // Two tables.
-  int* offsets;          // One table.
+  const Vec** pointers;  // Five tables.
+  int* offsets;          // Two tables.
   float* floats;         // Two tables.
   ChannelSums* sums;     // By channel of all nodes.
 
   // Where the team is.
   Vec* saved = nullptr;
+  Vec* spare = nullptr;  // The saved vectors, or room to stand in for them.
   Range images{};
   Range slice{};
   int slice_index = 0;
+  Window window{};
 
   const Node& node(int index) const { return plan.graph.nodes[index]; }
   int64_t pitch(int value) const { return plan.nodes[value].pitch; }
@@ -127,10 +146,11 @@ struct alignas(kAlignment) Worker {
   }
   Range own_units(int index) const {
     const ThreadGrid& threads = plan.nodes[index].threads;
-    return Range{0, threads.units}.part(position_share(index), threads.position_shares);
+    return Range{0, threads.units}.part(position_share(index) + window.index,
+                                        threads.position_shares * window.count);
   }
   const std::vector<Patch>& own_patches(int index, const Sweep& sweep) const {
-    return sweep.patches[position_share(index)];
+    return sweep.patches[position_share(index) + window.index];
   }
 
   // This worker's copies of a node's sums.
@@ -149,7 +169,11 @@ struct alignas(kAlignment) Worker {
   }
   Vec* locate(const Storage& storage, int64_t pitch, int channel) const {
     const int stored = channel - slice.begin * storage.slice_factor;
-    return (storage.saved ? saved : arena) + storage.offset + stored * pitch;
+    const int64_t offset = storage.offset - (storage.windowed ? window.positions.begin : 0);
+    Vec* const base = storage.home == Home::kSaved   ? saved
+                      : storage.home == Home::kSpare ? spare
+                                                     : arena;
+    return base + (offset + stored * pitch);
   }
 };
 

@@ -7,12 +7,13 @@ namespace sdc {
 
 class WorkspaceLayout {
  public:
-  WorkspaceLayout(const Plan& plan, bool backward) : plan_(plan) {
+  WorkspaceLayout(const Plan& plan, bool backward, bool keeps_saved) : plan_(plan) {
     reserve<Vec>(thread_size_, plan.scratch_vectors);
-    pointers_ = reserve<Vec*>(thread_size_, 2 * plan.table_entries);
+    pointers_ = reserve<Vec*>(thread_size_, 5 * plan.table_entries);
     floats_ = reserve<float>(thread_size_, 2 * plan.table_entries);
-    offsets_ = reserve<int>(thread_size_, plan.table_entries);
-    reserve<Vec>(arena_size_, backward ? plan.backward_vectors : plan.forward_vectors);
+    offsets_ = reserve<int>(thread_size_, 2 * plan.table_entries);
+    const int64_t spare = keeps_saved ? plan.backward_spare_vectors : 0;
+    reserve<Vec>(arena_size_, backward ? plan.backward_vectors + spare : plan.forward_vectors);
 
     const int64_t threads = plan.graph.threads();
     reserve<char>(size_, threads * thread_size_);
@@ -22,7 +23,8 @@ class WorkspaceLayout {
     coefficients_ = reserve<float>(size_, 5 * plan.channels);
     moments_ = reserve<ChannelMoments>(size_, plan.statistics ? 2 * threads * plan.widest : 0);
     sums_ = reserve<ChannelSums>(size_, backward ? threads * plan.channels : 0);
-    weight_grads_ = reserve<float>(size_, backward ? (threads - 1) * plan.trained_weights : 0);
+    weight_grads_ = reserve<float>(size_, backward ? plan.trained_weights : 0);
+    covariance_sums_ = reserve<double>(size_, plan.graph.teams * plan.covariance_doubles);
   }
 
   int64_t size() const { return size_; }
@@ -38,7 +40,8 @@ class WorkspaceLayout {
             .ones = at<float>(arguments, ones_),
             .all_moments = at<ChannelMoments>(arguments, moments_),
             .sums = at<ChannelSums>(arguments, sums_),
-            .weight_grads = at<float>(arguments, weight_grads_)};
+            .weight_grads = at<float>(arguments, weight_grads_),
+            .all_covariance_sums = at<double>(arguments, covariance_sums_)};
   }
 
   Worker worker(const CallState& call, int thread) const {
@@ -85,6 +88,7 @@ class WorkspaceLayout {
   int64_t moments_;
   int64_t sums_;
   int64_t weight_grads_;
+  int64_t covariance_sums_;
 };
 
 }  // namespace sdc

@@ -9,10 +9,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..torch_private import has_modes, is_transforming
 from .analysis import lifetimes
 from .call import Call
 from .ops import Chain, Conv, Gate, Gather, Mean, Norm, Op, Pool, Role, Sum, Upsample
 from .shapes import padding_of
+
+
+@functools.cache  # A CUDA graph goes on reading the tensor, so none is ever dropped.
+def _index_on(device: torch.device, order: tuple[int, ...]) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(order, device=device)
+
+
+def _index_for(x: Tensor, order: tuple[int, ...]) -> Tensor | list[int]:
+    """A list would be sent to a GPU on every call, which a CUDA graph cannot capture."""
+    if not x.is_cuda or type(x) is not Tensor or torch.compiler.is_compiling():
+        return list(order)
+    is_watched = torch.jit.is_tracing() or has_modes() or is_transforming()
+    return list(order) if is_watched else _index_on(x.device, order)
 
 
 def _apply_op(op: Op, sources: list[Tensor], tensors: dict[Role, Tensor]) -> Tensor:
@@ -32,7 +47,7 @@ def _apply_op(op: Op, sources: list[Tensor], tensors: dict[Role, Tensor]) -> Ten
             return pool(x, op.kernel, op.stride, op.padding)
         case Gather(order):
             joined = torch.cat(sources, 1) if len(sources) > 1 or order is None else x
-            return joined if order is None else joined[:, list(order)]
+            return joined if order is None else joined[:, _index_for(joined, order)]
         case Sum():
             return functools.reduce(torch.add, sources) if len(sources) > 1 else x.clone()
         case Mean():

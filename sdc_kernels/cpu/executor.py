@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from ..chain.call import Call, is_channels_last
+from ..torch_private import graph_is_kept
 from . import isa, pool
 from .payoff import expected_loss
 from .schedule import schedule
@@ -18,6 +20,8 @@ from .schedule import schedule
 DTYPES = {torch.float32, torch.bfloat16, torch.float16}
 _TAG = struct.Struct("ii")
 """Ends the saved bytes: the instruction set and the thread count that they were laid out for."""
+_spendable = weakref.WeakValueDictionary[int, Tensor]()
+"""Saved bytes as forward made them. What a saved-tensor hook gives may not be ours to change."""
 
 
 def _native_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -34,7 +38,8 @@ class PlannedCall:
         self.tag = _TAG.pack(isa.NAMES.index(name), threads)
         self.saved_bytes = self.native.saved_bytes() + _TAG.size
         # Enough for either direction, so that backward reuses forward's buffer.
-        self.workspace_bytes = max(map(self.native.workspace_bytes, {False, call.differentiable}))
+        sizes = (self.native.workspace_bytes(back, False) for back in {False, call.differentiable})
+        self.workspace_bytes = max(sizes)
         self.statistics = sum(shape.channels for shape in call.normed_shapes)
         self.output_shapes = [call.shapes[value] for value in call.chain.outputs]
         self.output_dtypes = [call.dtypes[value] for value in call.chain.outputs]
@@ -99,6 +104,15 @@ def _image_capsule(plan: PlannedCall, call: Call, x: Tensor | None, dtype: torch
     return to_dlpack(x)
 
 
+def _parts(plan: PlannedCall, tensors: Sequence[Any]) -> list[Any]:
+    """Views for the nodes that share out a tensor, or its gradient."""
+    parts: list[Any] = []
+    for index, sizes in plan.graph.divided:
+        whole = tensors[index]
+        parts += [None] * len(sizes) if whole is None else whole.detach().split_with_sizes(sizes)
+    return parts
+
+
 def _tensor_capsules(plan: PlannedCall, call: Call, tensors: Sequence[Tensor]) -> Any:
     if plan.frozen_tensors is not None:
         return plan.frozen_tensors
@@ -107,7 +121,8 @@ def _tensor_capsules(plan: PlannedCall, call: Call, tensors: Sequence[Tensor]) -
         t if t.dtype is float32 and t.data_ptr() % 4 == 0 else t.detach().to(float32, copy=True)
         for t in tensors
     ]
-    capsules = plan.module.Capsules(map(to_dlpack, map(Tensor.contiguous, floats)))
+    floats = list(map(Tensor.contiguous, floats))
+    capsules = plan.module.Capsules(map(to_dlpack, floats + _parts(plan, floats)))
     plan.frozen_tensors = capsules if call.frozen else None
     return capsules
 
@@ -125,6 +140,7 @@ def _arguments(
     outputs: Iterable[Any],
     statistics: Tensor,
     saved: Tensor,
+    workspace_bytes: int,
 ) -> tuple[Any, ...]:
     """Those that forward and backward have in common. The outputs are capsules already."""
     count = call.chain.inputs
@@ -134,7 +150,7 @@ def _arguments(
         outputs,
         to_dlpack(statistics),
         to_dlpack(saved),
-        to_dlpack(pool.borrow((plan.workspace_bytes,), torch.uint8)),
+        to_dlpack(pool.borrow((workspace_bytes,), torch.uint8)),
     )
 
 
@@ -156,8 +172,11 @@ def forward(
     if call.differentiable:
         saved = pool.empty((plan.saved_bytes,), torch.uint8)
         saved.numpy().data[-_TAG.size :] = plan.tag
+        _spendable[id(saved)] = saved
     capsules = map(to_dlpack, outputs)
-    plan.native.forward(*_arguments(plan, call, operands, capsules, statistics, saved))
+    plan.native.forward(
+        *_arguments(plan, call, operands, capsules, statistics, saved, plan.workspace_bytes)
+    )
     return list(map(_as, outputs, plan.output_dtypes)), statistics, saved
 
 
@@ -186,6 +205,8 @@ def backward(
     statistics = _dense(statistics, torch.float32, 4)
     saved = _dense(saved, torch.uint8, 1)
     name, threads = _TAG.unpack(saved.numpy().data[-_TAG.size :])
+    if not threads:
+        raise RuntimeError("an interrupted backward has used up this graph; run forward again")
     plan: PlannedCall = plan_for(call, (isa.NAMES[name], threads))
     # Only now is it known which module will read them.
     saved = _dense(saved, torch.uint8, plan.module.ALIGNMENT)
@@ -194,11 +215,15 @@ def backward(
         _image_capsule(plan, call, grad, dtype)
         for grad, dtype in zip(grad_outputs, plan.output_dtypes, strict=True)
     ]
-    wanted = [None if grad is None else to_dlpack(grad) for grad in grads]
     count = call.chain.inputs
-    plan.native.backward(
-        *_arguments(plan, call, operands, given, statistics, saved), wanted[:count], wanted[count:]
-    )
+    targets = grads + _parts(plan, grads[count:])
+    wanted = [None if grad is None else to_dlpack(grad) for grad in targets]
+    keeps_saved = graph_is_kept() or _spendable.pop(id(saved), None) is not saved
+    size = max(plan.workspace_bytes, plan.native.workspace_bytes(True, keeps_saved))
+    common = _arguments(plan, call, operands, given, statistics, saved, size)
+    if not keeps_saved:
+        saved.numpy().data[-_TAG.size :] = bytes(_TAG.size)
+    plan.native.backward(*common, wanted[:count], wanted[count:], keeps_saved)
     return [
         None if grad is None else _as(grad, x.dtype)
         for grad, x in zip(grads, operands, strict=True)

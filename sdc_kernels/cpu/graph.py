@@ -9,6 +9,7 @@ import enum
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from math import ceil
 from typing import NamedTuple
 
 from ..chain import analysis
@@ -100,6 +101,10 @@ class Node:
     mean: int = -1
     variance: int = -1
     needs_grad: bool = False
+    winograd: bool = False
+    forward_windows: int = 0
+    backward_windows: int = 0
+    """Unless zero, the value exists only in this many windows of rows, one at a time."""
     keep: bool = True
     """Save the value if backward needs it, rather than compute it again."""
     uncached: bool = False
@@ -150,6 +155,25 @@ class Graph:
     team_size: int = 1
     direct_rows: int = 0
     """Unless zero, the graph needs no planes, and goes this many rows at a time."""
+    divided: list[tuple[int, list[int]]] = field(default_factory=list)
+    """Tensors that several nodes share out, each with its parts' sizes. The parts come after the
+    call's own tensors. Only Python reads this."""
+
+    def readers(self) -> dict[int, list[int]]:
+        """By node. Outputs count as readers past the last node."""
+        reads = [*(node.sources for node in self.nodes), *self.outputs]
+        return analysis.readers([run.value for run in runs] for runs in reads)
+
+    def blocks(self, lanes: int) -> int:
+        return ceil(self.pass_images / (lanes // self.tiles.per_image))
+
+    def results(self) -> list[int]:
+        """The value that each stage is there to make. A mean after it is a by-product."""
+        return [
+            stage.end - 1 - (stage.end - stage.begin > 1 and last.op == OpKind.MEAN)
+            for stage in self.stages
+            for last in [self.nodes[stage.end - 1]]
+        ]
 
 
 def _as_runs(channels: Iterable[tuple[int, int]]) -> list[ChannelRun]:

@@ -6,26 +6,34 @@ from __future__ import annotations
 from math import ceil
 from types import ModuleType
 
-from ..chain import analysis
 from ..chain.call import Call
 from .direct import direct_rows
 from .graph import ChannelRun, Graph, Node, OpKind, Stage, lower
+from .joins import divide_norms
 from .slicing import CHEAP_MACS, choose_slices
 from .tiling import apply_tiles, choose_tiles
+from .windows import choose_windows, least_window, suits_windows
 
 MACS_PER_THREAD = 200_000
 """Less work than this does not pay for waking a thread."""
+MACS_PER_MEETING = 1_200_000
+"""Threads that share images meet after each node, and fetch what the others wrote. Each needs this
+much work in between, about 10 microseconds, to be sure to gain."""
+WINOGRAD_CHANNELS, WINOGRAD_POSITIONS = 16, 64
+"""With fewer, the transforms of the values or of the weights cost more than they save."""
 
 
 def _extends(graph: Graph, stage: Stage, node: Node) -> bool:
     """Whether each slice of the stage yields the same slice of the node."""
-    first = graph.nodes[stage.begin]
-    if stage.projects or OpKind.MAX in (first.op, node.op) or not node.is_depthwise:
+    first, last = graph.nodes[stage.begin], graph.nodes[stage.end - 1]
+    if stage.projects or OpKind.MAX in (first.op, node.op) or last.op == OpKind.MEAN:
+        return False
+    if not (node.is_depthwise or (node.op == OpKind.MEAN and last.is_depthwise)):
         return False
     # A stride could enlarge the tiles of 1x1 maps, but those of a gate must stay as they are.
     if first.op == OpKind.GATE and first.grid[:2] == (1, 1):
         return False
-    if first.op in (OpKind.SUM, OpKind.MEAN) or (
+    if first.op == OpKind.SUM or (
         first.op == OpKind.DENSE and first.slides and first.macs > CHEAP_MACS
     ):
         return False
@@ -52,8 +60,7 @@ def _projects(graph: Graph, stage: Stage, index: int, readers: dict[int, list[in
 
 
 def _find_stages(graph: Graph) -> None:
-    reads = [*(node.sources for node in graph.nodes), *graph.outputs]
-    readers = analysis.readers([run.value for run in runs] for runs in reads)
+    readers = graph.readers()
     for index, node in enumerate(graph.nodes[graph.inputs :], graph.inputs):
         stage = graph.stages[-1] if graph.stages else None
         if stage and _extends(graph, stage, node):
@@ -65,11 +72,31 @@ def _find_stages(graph: Graph) -> None:
             graph.stages.append(Stage(index, index + 1, [0, width]))
 
 
+def _suits_winograd(graph: Graph, node: Node, lanes: int) -> bool:
+    window = node.op, node.kernel, node.stride, node.pad_top, node.pad_left
+    if window != (OpKind.DENSE, 3, 1, 1, 1) or node.grid != graph.nodes[node.sources[0].value].grid:
+        return False
+    _, _, height, width = node.grid
+    return (
+        height % 2 == width % 2 == 0
+        and min(node.channels, node.source_channels) >= WINOGRAD_CHANNELS * node.groups
+        and graph.blocks(lanes) * height * width >= WINOGRAD_POSITIONS * graph.team_size
+    )
+
+
 def schedule(call: Call, module: ModuleType, threads: int) -> Graph:
     """For one instruction set's module. Raises NotImplementedError if it has no way to run it."""
     graph, lanes = lower(call), module.LANES
+    divide_norms(graph)
     macs = sum(n.channels * n.grid.height * n.grid.width * (n.macs + 8) for n in graph.nodes)
     threads = max(min(threads, graph.batch * macs // MACS_PER_THREAD), 1)
+    sharers = (
+        graph.batch
+        * macs
+        * (3 if call.differentiable else 1)
+        // (MACS_PER_MEETING * len(graph.nodes))
+    )
+    threads = min(threads, max(sharers, graph.batch))
     _find_stages(graph)
     graph.direct_rows = direct_rows(call, graph, module)
     if graph.direct_rows:
@@ -79,6 +106,12 @@ def schedule(call: Call, module: ModuleType, threads: int) -> Graph:
     apply_tiles(graph)
     graph.teams = min(ceil(graph.batch / graph.pass_images), threads)
     graph.team_size = threads // graph.teams
+    readers = graph.readers()
     for stage in graph.stages:
-        choose_slices(graph, stage, lanes)
+        windowed = suits_windows(graph, stage, lanes, readers)
+        choose_slices(graph, stage, lanes, least_window(graph, stage, lanes) if windowed else 1)
+        if windowed:
+            choose_windows(graph, stage, lanes)
+        first = graph.nodes[stage.begin]
+        first.winograd = stage.end == stage.begin + 1 and _suits_winograd(graph, first, lanes)
     return graph

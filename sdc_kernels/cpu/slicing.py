@@ -5,10 +5,10 @@ Thin slices stay in cache, but each one goes over the stage's narrow input and o
 
 from __future__ import annotations
 
-from math import ceil
+from math import ceil, inf
 
 from . import costs
-from .graph import Graph, Node, OpKind, Stage
+from .graph import Graph, Node, NormKind, OpKind, Stage
 
 MICROTILE_ROWS = 6
 """Of the gemm behind the 1x1 convs. Slices are multiples of it."""
@@ -23,17 +23,36 @@ RESTART = 1.0
 """For a gemm to store and reload its sums, or to pack a vector again."""
 SLICE = 1500
 """For each node to start a slice, and for threads to meet."""
+CYCLES_PER_MEETING = 25_000
+"""The least work between two meetings, for each of up to 16 threads. All wait for the slowest."""
 
 
-def choose_slices(graph: Graph, stage: Stage, lanes: int) -> None:
+def _most_slices(graph: Graph, staged: list[Node], blocks: int) -> float:
+    """As many as leave each thread enough work between the meetings at their BatchNorms."""
+    norms = sum(node.norm == NormKind.BATCH for node in staged[:-1] or staged)
+    threads = graph.teams * graph.team_size
+    if not norms or threads <= 2:
+        return inf
+    pixels = (blocks * node.grid.tile_height * node.grid.tile_width for node in staged)
+    cycles = sum(
+        p * node.channels * (node.macs + 8) for p, node in zip(pixels, staged, strict=True)
+    )
+    return cycles / graph.team_size / (norms * CYCLES_PER_MEETING * min(threads, 16))
+
+
+def choose_slices(graph: Graph, stage: Stage, lanes: int, window: float = 1) -> None:
+    """``window`` is the share of the stage's first value that exists at a time."""
     staged = graph.nodes[stage.begin : stage.end]
     if len(staged) == 1:
+        (node,) = staged
+        vectors = graph.blocks(lanes) * node.grid.tile_height * node.grid.tile_width
+        node.uncached = node.channels * vectors * 4 * lanes * graph.teams > UNCACHED_BYTES
         return
     first, last, width = staged[0], staged[-1], stage.cuts[-1]
     sliced = staged[: len(staged) - stage.projects]
     for node in sliced:
         node.keep = node.macs > CHEAP_MACS
-    blocks = ceil(graph.pass_images / (lanes // graph.tiles.per_image))
+    blocks = graph.blocks(lanes)
     training = last.needs_grad
 
     def plane(node: Node) -> int:
@@ -41,6 +60,7 @@ def choose_slices(graph: Graph, stage: Stage, lanes: int) -> None:
 
     # Vectors that a slice holds and moves: the wide ones per channel, the narrow ones in all.
     wide = sum(plane(node) * node.channels // width for node in sliced)
+    wide -= plane(first) * first.channels // width * (1 - window)
     wide_moves = wide * (9 if training else 2)
     narrow = narrow_moves = 0.0
     if first.op == OpKind.DENSE:
@@ -72,13 +92,15 @@ def choose_slices(graph: Graph, stage: Stage, lanes: int) -> None:
     for count in sorted({ceil(steps / size) for size in sizes}):
         edges = [steps * i // count * step for i in range(count)]
         choices.append([group * span + edge for group in range(groups) for edge in edges] + [width])
-    ends = (graph.nodes[other.end - 1] for other in graph.stages)
+    ends = (graph.nodes[value] for value in graph.results())
     lasting = sum(plane(node) * node.channels for node in ends)
     largest = (
         max(LARGEST_SLICE_BYTES / (4 * lanes * graph.teams), LARGEST_SLICE_SHARE * lasting) / wide
     )
     allowed = [cuts for cuts in choices if width / (len(cuts) - 1) <= largest]
-    stage.cuts = costs.cheapest(allowed or choices[-1:], cycles)
+    allowed = allowed or choices[-1:]
+    most = max(_most_slices(graph, staged, blocks), min(map(len, allowed)) - 1)
+    stage.cuts = costs.cheapest([cuts for cuts in allowed if len(cuts) - 1 <= most], cycles)
     held_bytes = wide * width / (len(stage.cuts) - 1) * 4 * lanes * graph.teams
-    for node in sliced:
+    for node in sliced[window < 1 :]:
         node.uncached = held_bytes > UNCACHED_BYTES

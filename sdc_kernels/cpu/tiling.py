@@ -61,7 +61,7 @@ class _Level:
 def _levels(graph: Graph) -> dict[Grid, _Level]:
     levels: dict[Grid, _Level] = collections.defaultdict(_Level)
     edges = {run.value for runs in graph.outputs for run in runs} | {*range(graph.inputs)}
-    whole = edges | {stage.end - 1 for stage in graph.stages}
+    whole = edges | {*graph.results()}
     for value, node in enumerate(graph.nodes):
         level = levels[node.grid]
         level.cycles += node.channels * (node.macs / 2 + ELEMENT)
@@ -89,7 +89,7 @@ def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) ->
         if node.stride > 1 and node.op != OpKind.UPSAMPLE
     }
     # Inputs arrive on whichever grid is wanted, but what a stage makes may have to be retiled.
-    made = {graph.nodes[stage.end - 1].grid for stage in graph.stages}
+    made = {graph.nodes[value].grid for value in graph.results()}
     vector = 4 * lanes
 
     def cycles(tiles: Tiles, images: int) -> float:

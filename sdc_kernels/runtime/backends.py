@@ -48,8 +48,9 @@ class Kernels(Protocol):
     ) -> list[Tensor | None]:
         """Returns a gradient for each operand that needs one, and changes no argument.
 
-        Each is fresh, dense and in its operand's dtype. An input's is channels-last where the
-        input is; all others are contiguous. A missing output gradient counts as zero.
+        The saved bytes are the exception, where autograd is about to free them. Each gradient is
+        fresh, dense and in its operand's dtype. An input's is channels-last where the input is;
+        all others are contiguous. A missing output gradient counts as zero.
         """
 
 

@@ -45,7 +45,9 @@ def arguments_for(graph, plan):
         "outputs": [images(runs[0].value, sum(r.size for r in runs)) for runs in graph.outputs],
         "statistics": torch.empty(2 * normed),
         "saved": torch.empty(plan.saved_bytes(), dtype=torch.uint8),
-        "workspace": torch.empty(max(map(plan.workspace_bytes, (False, True))), dtype=torch.uint8),
+        "workspace": torch.empty(
+            max(plan.workspace_bytes(back, False) for back in (False, True)), dtype=torch.uint8
+        ),
         "input_grads": copy.deepcopy(inputs),
         "tensor_grads": copy.deepcopy(tensors),
     }

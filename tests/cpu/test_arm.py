@@ -30,13 +30,13 @@ results = []
 for graph, x, tensors, grad, statistics in pickle.load(open("calls", "rb")):
     plan = _generic.Plan(graph)
     y, *grads = [numpy.empty_like(array) for array in (grad, x, *tensors)]
-    sizes = plan.saved_bytes() + 1, max(plan.workspace_bytes(False), plan.workspace_bytes(True))
+    sizes = plan.saved_bytes() + 1, max(plan.workspace_bytes(back, False) for back in (0, 1))
     buffers = [numpy.empty(statistics, "float32")]
     buffers += [numpy.frombuffer(mmap.mmap(-1, size), "uint8") for size in sizes]
     held = _generic.Capsules(capsules(tensors))
     plan.forward(capsules([x]), held, capsules([y]), *capsules(buffers))
     wanted = capsules(grads[:1]), capsules(grads[1:])
-    plan.backward(capsules([x]), held, capsules([grad]), *capsules(buffers), *wanted)
+    plan.backward(capsules([x]), held, capsules([grad]), *capsules(buffers), *wanted, False)
     results.append([y, *grads])
 pickle.dump(results, open("results", "wb"))
 """
@@ -44,7 +44,7 @@ pickle.dump(results, open("results", "wb"))
 
 def without_our_classes(value):
     """The replay cannot import them, since they need PyTorch."""
-    if isinstance(value, list):
+    if type(value) in (list, tuple):
         return list(map(without_our_classes, value))
     if isinstance(value, tuple) or dataclasses.is_dataclass(value):
         fields = value._asdict() if isinstance(value, tuple) else vars(value)

@@ -46,7 +46,7 @@ def spoilt(value, rng):
 def run_both_ways(module, plan, arguments):
     given = as_capsules(module, arguments)
     plan.forward(*given[:6])
-    plan.backward(*given)
+    plan.backward(*given, False)
 
 
 def planned_directly(stride):
@@ -72,7 +72,7 @@ def test_spoilt_schedules(cpu_backend, block):
             outcomes.append("refused")
             continue
         small = graph.batch < 100 and graph.teams * graph.team_size <= 8
-        if small and plan.workspace_bytes(True) + plan.saved_bytes() < 1 << 24:
+        if small and plan.workspace_bytes(True, False) + plan.saved_bytes() < 1 << 24:
             run_both_ways(original.module, plan, arguments_for(graph, plan))
             outcomes.append("ran")
     assert min(outcomes.count("ran"), outcomes.count("refused")) > 20
@@ -138,7 +138,7 @@ def test_unaligned_bytes_are_refused(cpu_backend, name):
 @pytest.mark.parametrize("kind", [Graph, Node, Stage])
 def test_the_bindings_read_every_field_of_a_schedule(cpu_backend, kind):
     plan = planned(chains.sdc, (3, 6, 6, 4))
-    for name in {field.name for field in dataclasses.fields(kind)} - {"macs"}:
+    for name in {field.name for field in dataclasses.fields(kind)} - {"macs", "divided"}:
         graph = copy.deepcopy(plan.graph)
         setattr({Graph: graph, Node: graph.nodes[1], Stage: graph.stages[0]}[kind], name, object())
         with pytest.raises((TypeError, RuntimeError, AttributeError)):

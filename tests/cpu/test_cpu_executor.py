@@ -4,6 +4,7 @@ import chains
 import pytest
 import torch
 from harness import LAYOUTS, random_operands
+from torch import nn
 
 import sdc_kernels as sk
 from sdc_kernels.runtime.autograd import run_chain
@@ -69,3 +70,41 @@ def test_settings_may_change_between_forward_and_backward(threads, monkeypatch):
     monkeypatch.setenv("SDC_KERNELS_ISA", "generic")
     after = torch.autograd.grad(y.sum() + y.square().sum(), operands)
     assert all(map(torch.equal, before, after))
+
+
+def deep_step():
+    model = sk.fuse(nn.Sequential(*(sk.SdcBlock(6, 6) for _ in range(3))))
+    x = torch.randn(16, 6, 8, 8, requires_grad=True)
+    return model(x).square().sum(), x
+
+
+def test_a_retained_graph_gives_the_same_gradient_again(cpu_backend, threads):
+    threads(1)
+    loss, x = deep_step()
+    grads = [torch.autograd.grad(loss, x, retain_graph=kept)[0] for kept in (True, True, False)]
+    assert torch.equal(grads[0], grads[1]) and torch.equal(grads[0], grads[2])
+
+
+def test_backward_leaves_what_a_hook_hands_back_as_it_was(cpu_backend, threads):
+    threads(1)
+    pairs = []
+
+    def pack(tensor):
+        pairs.append((tensor.detach().clone(), tensor.detach().clone()))
+        return pairs[-1][0]
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        loss, _ = deep_step()
+    loss.backward()
+    assert all(torch.equal(handed, original) for handed, original in pairs)
+
+
+def test_a_backward_that_was_interrupted_is_not_run_on_spent_bytes(cpu_backend, monkeypatch):
+    loss, _ = deep_step()
+    output = loss.grad_fn.next_functions[0][0].next_functions[0][0]
+    y, grad = torch.autograd.graph.GradientEdge(output, 0), torch.ones(16, 6, 8, 8)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("sdc_kernels.cpu.executor._as", lambda *_: 1 / 0)
+        torch.autograd.backward([y], [grad])
+    with pytest.raises(RuntimeError, match="run forward again"):
+        torch.autograd.backward([y], [grad])

@@ -18,7 +18,7 @@ from sdc_kernels.chain.ops import (
     Link,
     Mean,
 )
-from sdc_kernels.cpu import costs, executor, slicing
+from sdc_kernels.cpu import costs, executor, schedule, slicing, windows
 from sdc_kernels.cpu.graph import OpKind
 
 
@@ -27,6 +27,12 @@ def shuffle_schedules(rng, monkeypatch):
     monkeypatch.setattr(slicing, "CHEAP_MACS", rng.choice([0, 50]))
     monkeypatch.setattr(slicing, "UNCACHED_BYTES", rng.choice([0, 1 << 30]))
     monkeypatch.setattr(slicing, "MICROTILE_ROWS", rng.choice([1, 6]))
+    monkeypatch.setattr(schedule, "WINOGRAD_CHANNELS", rng.choice([1, 1, 16]))
+    monkeypatch.setattr(schedule, "WINOGRAD_POSITIONS", 0)
+    monkeypatch.setattr(windows, "PLANE_BYTES_PER_INPUT", rng.choice([0, 0, 1 << 30]))
+    monkeypatch.setattr(windows, "FEWEST_POSITIONS", 1)
+    monkeypatch.setattr(windows, "ROWS_PER_HALO_ROW", rng.choice([1, 4]))
+    monkeypatch.setattr(windows, "WINDOW_BYTES", rng.choice([1, 1 << 14, 1 << 20]))
 
 
 def is_well_conditioned(backend, chain, sizes, **options):

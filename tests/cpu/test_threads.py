@@ -8,7 +8,7 @@ import sdc_models
 import torch
 from harness import assert_chain_matches, random_operands
 
-from sdc_kernels.cpu import executor, isa
+from sdc_kernels.cpu import executor, isa, schedule
 from sdc_kernels.runtime.autograd import run_chain
 
 
@@ -58,6 +58,7 @@ def thread_loads(plan):
     ],
 )
 def test_the_networks_split_evenly(name, batch, count, monkeypatch):
+    monkeypatch.setattr(schedule, "MACS_PER_MEETING", 1)
     calls = []
 
     def note(call):
