@@ -105,6 +105,8 @@ def check_tensors(found: Mapping[str, Any], wanted: Mapping[str, Tensor], what: 
         tensor = found.get(name)
         if not isinstance(tensor, Tensor):
             raise UnusableError(f"its {what} do not fit its network: they lack {name}")
+        if tensor.is_meta or tensor.layout != torch.strided:
+            raise UnusableError(f"its {what} hold {name} as a sparse or meta tensor")
         if tensor.shape != expected.shape:
             raise UnusableError(
                 f"its {what} do not fit its network: "

@@ -62,12 +62,12 @@ class LibraryConfig(NetworkConfig):
     def published(self) -> Published: ...
 
     @abc.abstractmethod
-    def _pretrained(self) -> nn.Module: ...
+    def _pretrained(self) -> dict[str, Tensor]: ...
 
     def pretrained_weights(self) -> dict[str, Tensor]:
         """From the library's cache, or else downloaded by it."""
         try:
-            return dict(self._pretrained().state_dict())
+            return dict(self._pretrained())
         except Exception as error:  # Each hub client has errors of its own.
             if is_out_of_memory(error):
                 raise
@@ -81,7 +81,7 @@ class LibraryConfig(NetworkConfig):
         """Some of these networks take one size only, and most have a least size."""
         try:
             with torch.no_grad():
-                self.build().eval()(torch.zeros(1, *self.input_shape))
+                scores = self.build().eval()(torch.zeros(1, *self.input_shape))
         except (AssertionError, RuntimeError) as error:
             if is_out_of_memory(error):
                 raise
@@ -89,6 +89,8 @@ class LibraryConfig(NetworkConfig):
                 f"{self.name} cannot take input_size {self.input_size}; "
                 f"its own is {self.published().size}: {error}"
             ) from error
+        if scores.shape != (1, self.num_classes):
+            raise ValueError(f"{self.name} is no classifier: it gives features, not class scores")
 
     def recipe(self) -> dict[str, Any]:
         """Transformers and ConvNeXts, which have no BatchNorm, are tuned at a lower rate."""
@@ -98,6 +100,16 @@ class LibraryConfig(NetworkConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class TimmConfig(LibraryConfig):
+    @classmethod
+    def named(cls, name: str) -> Self:
+        """timm builds a network by a former name too, but lists no preprocessing under it."""
+        import timm
+
+        architecture, dot, tag = name.partition(".")
+        if current := timm.models.get_deprecated_models().get(architecture):
+            name = f"{current.partition('.')[0]}.{tag}" if dot else current
+        return super().named(name)
+
     def _entry(self) -> Any:
         import timm
 
@@ -123,8 +135,8 @@ class TimmConfig(LibraryConfig):
     def build(self) -> nn.Module:
         return self._create(pretrained=False)
 
-    def _pretrained(self) -> nn.Module:
-        return self._create(pretrained=True)
+    def _pretrained(self) -> dict[str, Tensor]:
+        return self._create(pretrained=True).state_dict()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,12 +161,18 @@ class TorchvisionConfig(LibraryConfig):
             options = {"aux_logits": False, "transform_input": True, "init_weights": True}
         elif self.name.startswith("vit_"):
             options = {"image_size": self.input_size}
+        elif self.name.startswith("maxvit_"):
+            options = {"input_size": self.input_shape[1:]}
         return models.get_model(self.name, num_classes=self.num_classes, **options)
 
-    def _pretrained(self) -> nn.Module:
+    def _pretrained(self) -> dict[str, Tensor]:
         from torchvision import models
 
-        return models.get_model(self.name, weights="DEFAULT")
+        network = models.get_model(self.name, weights="DEFAULT")
+        if self.name.startswith("vit_"):  # Its position embedding is for one size.
+            resize = models.vision_transformer.interpolate_embeddings
+            return resize(self.input_size, network.patch_size, network.state_dict())
+        return network.state_dict()
 
 
 LIBRARIES: dict[str, type[LibraryConfig]] = {"timm": TimmConfig, "torchvision": TorchvisionConfig}

@@ -16,6 +16,8 @@ from ..files import write_atomically
 from .guards import refuse_overflow
 
 EXPORT_TOLERANCE = 1e-4
+MAX_WEIGHT_BYTES = 2 * 10**9
+"""Protocol Buffers take 2 GiB, and the graph needs some of that."""
 
 
 def onnx_forward(content: bytes) -> Forward:
@@ -25,6 +27,10 @@ def onnx_forward(content: bytes) -> Forward:
 
 def checked_onnx(checkpoint: Checkpoint) -> tuple[bytes, float]:
     """The model, if ONNX Runtime agrees with it, and their relative difference."""
+    if (weight_bytes := sum(t.nbytes for t in checkpoint.model.values())) > MAX_WEIGHT_BYTES:
+        raise ValueError(
+            f"the weights take {weight_bytes:,} bytes, and one ONNX file holds {MAX_WEIGHT_BYTES:,}"
+        )
     model, shape = checkpoint.build(fused=False), checkpoint.config.input_shape
     free = {0: "batch"}
     if isinstance(checkpoint.preprocessing, brats.MriPreprocessing):

@@ -20,6 +20,8 @@ Weights = dict[str, Tensor]
 AUXILIARY_HEADS = ("aux1.", "aux2.", "AuxLogits.")
 """Of GoogLeNet and Inception, which are built without them."""
 NEW_HEAD_STD = 0.01
+WRAPPER_PREFIXES = ("module.", "_orig_mod.", "module.")
+"""Of DistributedDataParallel and torch.compile, which wrap each other in either order."""
 
 
 def _read(path: Path) -> object:
@@ -54,7 +56,8 @@ def load_start(path: Path) -> Checkpoint | Weights:
     ):
         raise ValueError(f"{path} is neither a checkpoint of sdc train nor a state dict")
     weights = dict(content)
-    consume_prefix_in_state_dict_if_present(weights, "module.")
+    for prefix in WRAPPER_PREFIXES:
+        consume_prefix_in_state_dict_if_present(weights, prefix)
     return weights
 
 

@@ -36,3 +36,9 @@ def test_the_tumour_network_exports_for_any_slice_size(tumour_run):
     run("export", tumour_run, "--out=tumours.onnx")
     session = onnxruntime.InferenceSession("tumours.onnx")
     assert session.run(None, {"input": np.ones((1, 4, 21, 30), "f")})[0].shape == (1, 4, 21, 30)
+
+
+def test_weights_too_large_for_one_file_are_refused(monkeypatch):
+    monkeypatch.setattr(export, "MAX_WEIGHT_BYTES", 100)
+    assert "one ONNX file holds 100" in refused("export", FORMAT_1, "--out=large.onnx")
+    assert not Path("large.onnx").exists()

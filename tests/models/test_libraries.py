@@ -18,6 +18,8 @@ from commands import (
     saved,
     write_pictures,
 )
+from sdc_models import get_config
+from sdc_models.libraries import TimmConfig
 from sdc_models.train import trainer
 
 MAKER = Path(__file__).parents[2] / "benchmarks/fine_tuning.py"
@@ -76,6 +78,18 @@ def test_an_edited_checkpoint_is_refused(fine_tune, edit, cause):
     edit(content := saved("run/last.pt"))
     torch.save(content, "edited.pt")
     assert cause in refused("eval", "edited.pt")
+
+
+def test_an_encoder_with_no_head_is_refused(fine_tune, monkeypatch):
+    """As mobilenetv5_300m_enc is, which takes a class count and ignores it."""
+    monkeypatch.setattr(TimmConfig, "build", lambda _: torch.nn.Conv2d(3, 8, 16, 16))
+    assert "is no classifier" in refused(*fine_tune)
+
+
+def test_maxvit_takes_another_size():
+    with torch.device("meta"):
+        network = get_config("torchvision:maxvit_t", input_size=448).build()
+    assert network.blocks[-1].grid_size == (14, 14)
 
 
 @pytest.mark.slow

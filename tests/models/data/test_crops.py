@@ -44,6 +44,19 @@ def test_a_photograph_is_prepared_as_its_library_does_it(model):
         torch.testing.assert_close(found, own_transform(model)(image))
 
 
+@pytest.mark.parametrize(
+    ("former", "size", "mean"),
+    [
+        ("xception", 299, 0.5),
+        ("xception.tf_in1k", 299, 0.5),
+        ("mobilenetv3_large_100_miil", 224, 0),
+    ],
+)
+def test_a_former_name_in_timm_gets_the_preprocessing_of_its_weights(former, size, mean):
+    preprocessing = CropPreprocessing.of(get_config(f"timm:{former}"), grey=False)
+    assert (preprocessing.size, preprocessing.mean) == (size, (mean,) * 3)
+
+
 def test_a_long_image_keeps_its_middle_within_the_stated_bytes():
     strip = Image.new("RGB", (3000, 20))
     strip.paste("white", (1485, 0, 1515, 20))

@@ -29,6 +29,10 @@ def save_wrapped(weights, path):
     torch.save({"epoch": 3, "state_dict": {f"module.{k}": v for k, v in weights.items()}}, path)
 
 
+def save_compiled(weights, path):
+    torch.save({f"_orig_mod.module.{k}": v for k, v in weights.items()}, path)
+
+
 @pytest.mark.parametrize(
     ("name", "save"),
     [
@@ -36,6 +40,7 @@ def save_wrapped(weights, path):
         ("w.safetensors", save_file),
         ("w.pth", save_as_before_zip),
         ("w.ckpt", save_wrapped),
+        ("w.pt", save_compiled),
     ],
 )
 def test_init_takes_a_file_of_tensors_and_replaces_the_head(fine_tune, weights, name, save):
@@ -61,11 +66,13 @@ def test_files_that_do_not_fit_are_named(fine_tune, weights):
     torch.save(weights, "sound.pt")
     assert "another network" in refused("train", *TINY, "--dataset=pictures", "--init=sound.pt")
     torch.save(weights | {"bn1.bias": weights["bn1.bias"] + math.nan}, "nan.pt")
+    torch.save(weights | {"bn1.bias": weights["bn1.bias"].to("meta")}, "meta.pt")
     torch.save([weights], "list.pt")
     torch.save(torch.nn.Linear(1, 1), "module.pt")
     Path("cut.safetensors").write_bytes(b"\x10" * 9)
     for name, cause in [
         ("nan.pt", "NaN or infinity in bn1.bias"),
+        ("meta.pt", "bn1.bias as a sparse or meta tensor"),
         ("list.pt", "nor a state dict"),
         ("module.pt", "more than tensors"),
         ("cut.safetensors", "damaged"),
@@ -95,6 +102,20 @@ def test_only_a_new_run_with_pretrained_downloads(fine_tune, tmp_path, monkeypat
     run(*fine_tune, *SQUEEZENET, *STILL, "--resume", "--epochs=2")
     run("eval", "run", "--no-fused")
     assert len(downloads) == 1
+
+
+def test_torchvisions_pretrained_vit_takes_another_size(fine_tune, monkeypatch):
+    def small_vit(_name, weights=None, image_size=224, num_classes=1000):
+        network = torchvision.models.VisionTransformer(
+            image_size, 16, 1, 1, 8, 8, num_classes=num_classes
+        )
+        torch.nn.init.constant_(network.encoder.pos_embedding, 7 if weights else 0)
+        return network
+
+    monkeypatch.setattr(torchvision.models, "get_model", small_vit)
+    run(*fine_tune, "--model=torchvision:vit_b_16", "--pretrained", *STILL)
+    found = saved("run/last.pt")["model"]["encoder.pos_embedding"]
+    torch.testing.assert_close(found, torch.full((1, 5, 8), 7.0))
 
 
 def test_a_failed_download_is_named(fine_tune, tmp_path, monkeypatch):
