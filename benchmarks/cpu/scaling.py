@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 import statistics
 import timeit
@@ -58,7 +59,7 @@ def many_threads() -> None:
         for threads in own_threads, 16, 64:
             sk.release_workspace()
             with mock.patch.object(executor, "setting", lambda n=threads: (isa.current(), n)):
-                meetings = meetings_in(lambda model=model, images=images: step(model, images))
+                meetings = meetings_in(functools.partial(step, model, images))
             between = f"{work / threads / meetings * 1e6:.0f} us of work between two"
             buffers = f"{pool.usage().peak / 1e6:.0f} MB of buffers"
             print(f"{name} {shape}, {threads} threads: {meetings} meetings, {between}, {buffers}")

@@ -12,7 +12,7 @@ from typing import TypeVar
 Choice = TypeVar("Choice")
 
 L1_BYTES, L2_BYTES, L3_BYTES, L3_BYTES_PER_THREAD = 32 << 10, 1 << 20, 28 << 20, 3 << 20
-L1_MISS, L2_MISS, L3_MISS = 0.2, 1.0, 4.0
+L1_MISS, L2_MISS, L3_MISS = 0.2, 1.7, 4.0
 """Cycles per vector that arithmetic does not hide."""
 
 

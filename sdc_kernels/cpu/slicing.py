@@ -59,7 +59,7 @@ def choose_slices(graph: Graph, stage: Stage, lanes: int, window: float = 1) -> 
         return blocks * node.grid.tile_height * node.grid.tile_width
 
     # Vectors that a slice holds and moves: the wide ones per channel, the narrow ones in all.
-    wide = sum(plane(node) * node.channels // width for node in sliced)
+    wide: float = sum(plane(node) * node.channels // width for node in sliced)
     wide -= plane(first) * first.channels // width * (1 - window)
     wide_moves = wide * (9 if training else 2)
     narrow = narrow_moves = 0.0

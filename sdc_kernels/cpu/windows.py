@@ -67,4 +67,5 @@ def choose_windows(graph: Graph, stage: Stage, lanes: int) -> None:
 
     node.forward_windows = count(max(rows, _fewest_forward_rows(graph, stage)))
     node.backward_windows = count(rows)
-    node.keep = False
+    # Computing a strided reader again would take a third pass over the expansion.
+    node.keep, reader.keep = False, reader.keep or reader.stride > 1

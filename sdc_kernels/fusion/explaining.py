@@ -1,17 +1,15 @@
 """``explain``: which parts of a model run fused, on what, and why the others do not."""
 
 import collections
-import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import nn
 
+from ..census import Census
 from ..chain.ops import Conv
-from ..copying import Example, KeepOut, private_copy
+from ..copying import Example, private_copy
 from .capture.common import frames_of, location_in
 from .forward import forwards_in
 from .freezing import model_inside
@@ -20,7 +18,6 @@ from .match.steps import Step
 from .ownership import holds_work
 
 REASONS_SHOWN = 10
-_TRANSPOSED = F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d
 
 
 @dataclass(frozen=True)
@@ -45,41 +42,7 @@ class Explanation(str):
         return str(self)
 
 
-class _Census(KeepOut):
-    """Runs a plain copy, and notes where each module is called and what it multiplies."""
-
-    def __init__(self, model: nn.Module, example: Example) -> None:
-        super().__init__(model)
-        self.macs = collections.Counter[tuple[str, str]]()
-        self.locations: dict[str, str] = collections.defaultdict(str)
-        self._running = [""]
-        twin = unfuse(private_copy(model))
-        for path, module in twin.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                module.register_forward_pre_hook(lambda *_, path=path: self._enter(path))
-                module.register_forward_hook(lambda *_: self._running.__delitem__(-1))
-        # Keeping tensors for backward would take the memory that fusing is there to save.
-        outlines = (lambda t: t.new_zeros(()).expand(t.shape)), (lambda outline: outline)
-        with torch.autograd.graph.saved_tensors_hooks(*outlines), self:
-            example.run(twin)
-
-    def _enter(self, path: str) -> None:
-        self._running.append(path)
-        frames = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None)]
-        self.locations.setdefault(path, location_in(reversed(frames)))
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)
-        if func in (F.conv1d, F.conv2d, F.conv3d, F.linear, *_TRANSPOSED):
-            given = dict(zip(("input", "weight"), args, strict=False)) | (kwargs or {})
-            places = (given["input"] if func in _TRANSPOSED else result).numel()
-            self.macs[self._running[-1], func.__name__] += (
-                places * given["weight"].shape[1:].numel()
-            )
-        return result
-
-
-def _find_parts(twin: nn.Module, census: _Census) -> Iterator[Part]:
+def _find_parts(twin: nn.Module, census: Census) -> Iterator[Part]:
     """Each part takes its multiply-adds out of the census, which leaves those that nothing saw."""
     paths: dict[Any, str] = {module: path for path, module in twin.named_modules()}
     root, forwards = type(twin).__name__, forwards_in(twin)
@@ -89,12 +52,13 @@ def _find_parts(twin: nn.Module, census: _Census) -> Iterator[Part]:
 
     def facts(steps: list[Step]) -> tuple[int, str]:
         macs = sum(census.macs.pop((path_of(step), step.name), 0) for step in steps)
-        return macs, location_in(frames_of(steps[0].node)) or census.locations[path_of(steps[0])]
+        return macs, location_in([*census.frames[path_of(steps[0])], *frames_of(steps[0].node)])
 
     def as_written(path: str, reason: str, location: str = "") -> Part:
         inside = [key for key in census.macs if f"{key[0]}.".startswith(path and f"{path}.")]
         macs = sum(map(census.macs.pop, inside))
-        return Part(path or root, False, reason, (), macs, location or census.locations[path])
+        location = location or location_in(census.frames[path])
+        return Part(path or root, False, reason, (), macs, location)
 
     for match in (graph.match for forward in forwards for graph in forward.graphs):
         for segment in match.segments:
@@ -137,7 +101,7 @@ def _lines(parts: list[Part], total: int) -> Iterator[str]:
 def explain(model: nn.Module, example_input: Any = (), **keywords: Any) -> Explanation:
     """Runs copies of the model in its present mode, and reports what each part did."""
     model, example = model_inside(model), Example(example_input, keywords)
-    census, twin = _Census(model, example), private_copy(model)
+    census, twin = Census(model, unfuse(private_copy(model)), example), private_copy(model)
     example.run(twin)
     parts, name = list(_find_parts(twin, census)), type(twin).__name__
     chains, total = [part for part in parts if part.fused], _macs(parts) or 1
