@@ -10,7 +10,7 @@ import sdc_kernels
 ROOT = Path(sdc_kernels.__file__).parent
 LAYERS = [
     {"torch_private"},
-    {"chain", "copying"},
+    {"census", "chain", "copying"},
     {"cpu", "gpu"},
     {"runtime"},
     {"fusion"},
