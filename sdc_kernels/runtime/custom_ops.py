@@ -101,7 +101,8 @@ def chain_backward(
 ) -> list[Tensor]:
     """Returns only the gradients that are needed."""
     kernels, call = _prepare(text, backend, autocast, needs_grad, operands)
-    grads = kernels.backward(call, operands, statistics, saved, grad_outputs)
+    # A compiler may give one forward two backwards, so the kernels get an alias and leave it alone.
+    grads = kernels.backward(call, operands, statistics, saved.detach(), grad_outputs)
     found = zip(grads, operands, needs_grad, strict=True)
     return [torch.zeros_like(x) if g is None else g for g, x, needed in found if needed]
 

@@ -37,7 +37,10 @@ class ChainFunction(torch.autograd.Function):
         statistics, saved, *operands = ctx.saved_tensors
         if torch.is_grad_enabled():  # As under create_graph=True.
             return None, None, None, *reference.backward(ctx.call, operands, grads)
-        found = ctx.kernels.backward(ctx.call, operands, statistics, saved, grads)
+        run = ctx.kernels.backward
+        if torch.compiler.is_dynamo_compiling():  # Compiled autograd has met an eager forward.
+            run, saved = torch.compiler.disable(run), saved.detach()
+        found = run(ctx.call, operands, statistics, saved, grads)
         if any(grad is None for grad in grads):
             reached = _reached_operands(ctx.call.chain, grads)
             found = [grad if used else None for grad, used in zip(found, reached, strict=True)]

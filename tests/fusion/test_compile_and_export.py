@@ -202,3 +202,20 @@ def test_an_operand_that_no_gradient_reaches_gets_none_when_compiled():
     run = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert_step_matches(model, torch.randn(3, 4, 6, 5), run=run)
     assert model.b[0].weight.grad is None
+
+
+def test_two_compiled_passes_over_one_batch():
+    model = sk.fuse(randomise(nn.Sequential(*(sk.SdcBlock(6, 6) for _ in range(2)))))
+    twin = plain_twin(model)
+    both = torch.compile(lambda x: (model(x).square(), model(x).sin()), backend="aot_eager")
+    plain = lambda x: (twin(x).square(), twin(x).sin())  # noqa: E731
+    assert_step_matches(model, torch.randn(16, 6, 4, 4), twin=twin, run=both, twin_run=plain)
+
+
+def test_compiled_autograd_after_an_eager_forward():
+    model, x = sk.fuse(small_network(captured=False)), image().requires_grad_()
+    (expected,) = torch.autograd.grad(model(x).square().sum(), x)
+    loss = model(x).square().sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    assert_close(x.grad, expected)
