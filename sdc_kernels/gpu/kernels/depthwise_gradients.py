@@ -195,7 +195,10 @@ def depthwise_backward(
     if given(totals):
         source_factors = affine(source.norm, source_channel, live)
         shares = _zeros(TAPS, cell)
-    for tile in range(tl.program_id(1), tile_count(sweep.cells, sweep.step), tl.num_programs(1)):
+    tiles = tile_count(sweep.cells, sweep.step)
+    if given(other):  # A shuffle gives some groups fewer channels, which leaves blocks empty.
+        tiles *= tl.max(live.to(tl.int32))
+    for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         cells = find_cells(tile, tl.arange(0, cell.lanes)[None, :], sweep)
         image, mask = cells.image, live & cells.valid
         outputs = LaneMaps(channel, image, mask, shape.out_height, shape.out_width)
