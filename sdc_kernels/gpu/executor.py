@@ -26,6 +26,9 @@ if not _TRITON_IS_TOO_OLD:
 _DTYPES = {torch.float32, torch.float16, torch.bfloat16}
 _MOST_ELEMENTS = 2**30
 """In one image, one channel's batch or one weight. It keeps padded 32-bit offsets in range."""
+_TF32_BY_TAG = [Tf32(conv, linear) for conv in (False, True) for linear in (False, True)]
+"""TF32 decides what is saved, and may be switched before the backward pass. So the saved bytes end
+in as many spare ones as the forward's index here, which takes no wait for the GPU to read."""
 
 
 class Programs:
@@ -39,6 +42,7 @@ class Programs:
         # the forward pass saves.
         if call.differentiable:
             self.backward((call.channels_last,) * len(call.chain.outputs))
+            setting.saved_bytes += _TF32_BY_TAG.index(setting.tf32)
         self.forward = Program(plan_forward(setting), call.device)
 
     def backward(self, channels_last: tuple[bool | None, ...]) -> tuple[Program, BackwardPlan]:
@@ -105,10 +109,12 @@ def _tf32_switches() -> Tf32:
     return Tf32(conv=conv == "tf32", linear=torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-def prepare(call: Call, operands: Sequence[Tensor]) -> tuple[Programs, list[Tensor]]:
+def prepare(
+    call: Call, operands: Sequence[Tensor], tf32: Tf32 | None = None
+) -> tuple[Programs, list[Tensor]]:
     """The programs, and the operands as their kernels read them."""
     inputs, tensors = operands[: call.chain.inputs], operands[call.chain.inputs :]
-    layouts, tf32 = tuple(map(is_channels_last, inputs)), _tf32_switches()
+    layouts, tf32 = tuple(map(is_channels_last, inputs)), tf32 or _tf32_switches()
     key = "triton", layouts, tf32
     if key not in call.plans:
         dtypes = tuple(operand.dtype for operand in operands)
@@ -134,7 +140,7 @@ def backward(
     saved: Tensor,
     grad_outputs: Sequence[Tensor | None],
 ) -> list[Tensor | None]:
-    programs, given = prepare(call, operands)
+    programs, given = prepare(call, operands, _TF32_BY_TAG[saved.numel() % len(_TF32_BY_TAG)])
     given += statistics.contiguous(), _dense(saved, channels_last=False)
     layouts = tuple(None if g is None else is_channels_last(g) for g in grad_outputs)
     for value, grad, layout in zip(call.chain.outputs, grad_outputs, layouts, strict=True):

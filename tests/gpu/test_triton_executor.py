@@ -8,7 +8,7 @@ from unittest import mock
 import chains
 import pytest
 import torch
-from chains import FIXED, SILU, single
+from chains import BATCH, FIXED, SILU, depthwise, single
 from comparison import assert_close
 from harness import random_operands
 from torch import nn
@@ -17,8 +17,10 @@ from triton_plans import launches, on_triton
 import sdc_kernels as sk
 from sdc_kernels.chain import reference
 from sdc_kernels.chain.call import describe_call
-from sdc_kernels.chain.ops import Sum
+from sdc_kernels.chain.ops import Chain, Conv, Link, Sum
 from sdc_kernels.gpu import executor
+from sdc_kernels.gpu.plan.interpreter_tiling import InterpreterTiling
+from sdc_kernels.gpu.plan.tiling import Tiling
 from sdc_kernels.runtime.autograd import run_chain
 from sdc_kernels.runtime.backends import choose
 from sdc_kernels.runtime.folding import FrozenChain
@@ -60,6 +62,27 @@ def test_inputs_and_parameters_need_no_alignment(backend):
     _, prepared = executor.prepare(describe_call(chain, shifted), shifted)
     assert shifted[0].data_ptr() % 16 and not prepared[0].data_ptr() % 16
     assert torch.equal(run_chain(chain, shifted)[0], run_chain(chain, operands)[0])
+
+
+@on_triton
+@pytest.mark.parametrize("tf32", [True, False])
+def test_tf32_may_be_switched_between_the_passes(backend, monkeypatch, tf32):
+    """With a GPU's tiles, this expansion is saved in full float32 and never stored in TF32."""
+    monkeypatch.setattr(InterpreterTiling, "fits_in_cells", Tiling.fits_in_cells)
+    ops = Conv(18, 1, 4), Conv(36), depthwise(36)
+    chain = Chain(1, tuple(Link(op, (i,), BATCH, SILU) for i, op in enumerate(ops)), (3,))
+    operands = random_operands(chain, [(2, 20, 16, 16)])
+    exact = [t.double().requires_grad_() for t in operands]
+    ours = [t.to(backend.device).requires_grad_() for t in operands]
+    norms = [nn.BatchNorm2d(op.channels, device=backend.device) for op in ops]
+    torch.backends.cudnn.allow_tf32 = tf32
+    (y,) = run_chain(chain, ours, list(map(running_of, norms)))
+    torch.backends.cudnn.allow_tf32 = not tf32
+    grad = torch.randn(y.shape)
+    y.backward(grad.to(backend.device))
+    reference.run(chain, exact)[0][0].backward(grad.double())
+    for index, (found, wanted) in enumerate(zip(ours, exact, strict=True)):
+        assert_close(found.grad, wanted.grad, f"gradient {index}", 5e-3 if tf32 else 1e-4)
 
 
 @on_triton
