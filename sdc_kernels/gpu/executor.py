@@ -114,7 +114,8 @@ def prepare(
 ) -> tuple[Programs, list[Tensor]]:
     """The programs, and the operands as their kernels read them."""
     inputs, tensors = operands[: call.chain.inputs], operands[call.chain.inputs :]
-    layouts, tf32 = tuple(map(is_channels_last, inputs)), tf32 or _tf32_switches()
+    layouts = call.channels_last, *map(is_channels_last, inputs[1:])
+    tf32 = tf32 or _tf32_switches()
     key = "triton", layouts, tf32
     if key not in call.plans:
         dtypes = tuple(operand.dtype for operand in operands)

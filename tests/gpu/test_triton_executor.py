@@ -21,6 +21,7 @@ from sdc_kernels.chain.ops import Chain, Conv, Link, Sum
 from sdc_kernels.gpu import executor
 from sdc_kernels.gpu.plan.interpreter_tiling import InterpreterTiling
 from sdc_kernels.gpu.plan.tiling import Tiling
+from sdc_kernels.gpu.plan.values import memory_format
 from sdc_kernels.runtime.autograd import run_chain
 from sdc_kernels.runtime.backends import choose
 from sdc_kernels.runtime.folding import FrozenChain
@@ -83,6 +84,29 @@ def test_tf32_may_be_switched_between_the_passes(backend, monkeypatch, tf32):
     reference.run(chain, exact)[0][0].backward(grad.double())
     for index, (found, wanted) in enumerate(zip(ours, exact, strict=True)):
         assert_close(found.grad, wanted.grad, f"gradient {index}", 5e-3 if tf32 else 1e-4)
+
+
+@on_triton
+@pytest.mark.parametrize(
+    "channels_last", [(True, True), (True, False), (False, True)], ids=["both", "first", "second"]
+)
+def test_saved_inputs_may_come_back_in_another_layout(backend, channels_last):
+    """Offloading to pinned memory makes them contiguous."""
+    links = [Link(depthwise(4), (source,), BATCH, SILU) for source in (0, 1)]
+    chain = Chain(2, (*links, Link(Sum(), (2, 3))), (4,))
+    operands = random_operands(chain, [(2, 4, 5, 3)] * 2)
+    exact = [t.double().requires_grad_() for t in operands]
+    for index in (0, 1):
+        operands[index] = operands[index].to(memory_format=memory_format(channels_last[index]))
+    ours = [t.to(backend.device).requires_grad_() for t in operands]
+    norms = [nn.BatchNorm2d(4, device=backend.device) for _ in links]
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        (y,) = run_chain(chain, ours, list(map(running_of, norms)))
+    grad = torch.randn(y.shape)
+    y.backward(grad.to(backend.device))
+    reference.run(chain, exact)[0][0].backward(grad.double())
+    for index, (found, wanted) in enumerate(zip(ours, exact, strict=True)):
+        assert_close(found.grad, wanted.grad, f"gradient {index}")
 
 
 @on_triton

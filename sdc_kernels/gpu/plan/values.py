@@ -131,9 +131,10 @@ class ValuePlanner:
             for value, link in enumerate(self.chain.links, self.chain.inputs)
             if isinstance(link.op, Conv) and not is_depthwise(link.op, self.shapes[link.sources[0]])
         }
+        # What is saved follows the call alone, since a hook may return inputs in other strides.
         layouts = [
-            channels_last and (not gemms or shape.channels >= _LANES_OF_CHANNELS)
-            for channels_last, shape in zip(self.setting.channels_last, self.shapes, strict=False)
+            self.call.channels_last and (not gemms or shape.channels >= _LANES_OF_CHANNELS)
+            for shape in self.shapes[: self.chain.inputs]
         ]
         for value, link in enumerate(self.chain.links, self.chain.inputs):
             _, count, _, width = self.shapes[value]
