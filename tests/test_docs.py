@@ -29,6 +29,6 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(
         r"\]\((?!https?:|#)([^)#\s]+)[^)\n]*\)",
-        re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL),
+        re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL),
     )
     assert [target for target in targets if not (page.parent / target).exists()] == []

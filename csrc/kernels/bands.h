@@ -33,7 +33,7 @@ struct BandRows {
       : top(&neighbours.same), bottom(&neighbours.same) {
     const int height = grid.tile_height;
     const auto start = [&](int y) { return (int64_t{block} * height + y) * grid.tile_width; };
-    unroll<Count>([&](auto i) SDC_INLINE_LAMBDA { starts[i] = start(first + i); });
+    repeat<Count>([&](int i) SDC_INLINE_LAMBDA { starts[i] = start(first + i); });
     if (first < 0) {
       top = &neighbours.up;
       starts[0] = start(top->lanes ? height - 1 : 0);
@@ -142,15 +142,15 @@ class ForwardBand {
 
   template <int SourceRow, int... Columns>
   SDC_INLINE void add_pixel(Vec value) {
-    unroll<R>([&](auto r) SDC_INLINE_LAMBDA {
-      constexpr int ky = SourceRow - r * Stride;
-      if constexpr (ky >= 0 && ky < 3)
+    repeat<R>([&](int r) SDC_INLINE_LAMBDA {
+      const int ky = SourceRow - r * Stride;
+      if (ky >= 0 && ky < 3)
         ((sums_[Columns][r] += taps_[ky * 3 + Columns] * value), ...);
     });
   }
 
   SDC_INLINE void advance() {
-    unroll<R>([&](auto r) SDC_INLINE_LAMBDA {
+    repeat<R>([&](int r) SDC_INLINE_LAMBDA {
       sums_[2][r] = sums_[1][r];
       sums_[1][r] = sums_[0][r];
       sums_[0][r] = Vec{};
@@ -170,7 +170,7 @@ template <int Stride, class Channel>
 SDC_INLINE void forward(const ConvGrids& grids, Range rows, Channel& channel) {
   constexpr int kBandRows = (kRegisters == 32 ? 4 : 2) / Stride;
   Vec taps[kTaps];
-  unroll<kTaps>([&](auto t) SDC_INLINE_LAMBDA { taps[t] = channel.tap(t); });
+  repeat<kTaps>([&](int t) SDC_INLINE_LAMBDA { taps[t] = channel.tap(t); });
   const int64_t width = grids.fine.tile_width;
   const int64_t out_width = grids.coarse.tile_width;
   for_each_band<kBandRows>(grids, rows, [&](int block, int y, auto count) SDC_INLINE_LAMBDA {
@@ -219,7 +219,7 @@ class BackwardBand {
 
   // Loads the gradients of column x. It may be in the tile on one side.
   SDC_INLINE void slide_in(int64_t x, const LaneShift* side = nullptr) {
-    unroll<kResultRows>([&](auto i) SDC_INLINE_LAMBDA {
+    repeat<kResultRows>([&](int i) SDC_INLINE_LAMBDA {
       grads_[0][i] = grads_[1][i];
       grads_[1][i] = grads_[2][i];
       grads_[2][i] = !side || side->lanes ? read_gradient(i, x) : Vec{};
@@ -250,7 +250,7 @@ class BackwardBand {
   SDC_INLINE void visit_pixels(int64_t x) {
     Vec values[R];
     Vec value_grads[R];
-    unroll<R>([&](auto r) SDC_INLINE_LAMBDA {
+    repeat<R>([&](int r) SDC_INLINE_LAMBDA {
       values[r] = channel_.read(source_start_ + (Top + r) * width_, x * Stride + Left);
       value_grads[r] = -Vec{};
     });
@@ -268,7 +268,7 @@ class BackwardBand {
     constexpr int dx = Left + 1 - Kx;
     if constexpr (dy % Stride == 0 && dx % Stride == 0) {
       const Vec tap = channel_.tap(Ky * 3 + Kx);
-      unroll<R>([&](auto r) SDC_INLINE_LAMBDA {
+      repeat<R>([&](int r) SDC_INLINE_LAMBDA {
         const Vec given = grads_[dx / Stride + 1][dy / Stride + kBefore + r];
         value_grads[r] += tap * given;
         weight_sums_[Ky * 3 + Kx] += values[r] * given;

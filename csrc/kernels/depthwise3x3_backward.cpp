@@ -82,7 +82,7 @@ struct BackwardChannel : ChannelPlanes {
       return;
     Vec* const column = opaque(source_grad + x);
     const Clamp& source = constants.source;
-    unroll<Count>([&](auto i) SDC_INLINE_LAMBDA {
+    repeat<Count>([&](int i) SDC_INLINE_LAMBDA {
       const int64_t start = first + i * step;
       Vec g = Kind == kComplete ? grads[i] + column[start] : grads[i];
       // A clamped value sits on its bound.
@@ -92,7 +92,7 @@ struct BackwardChannel : ChannelPlanes {
       sums[kWeightedSum] += g * (opaque(source_raw + x)[start] - constants.center);
       grads[i] = Kind == kAdd ? column[start] + g : g;
     });
-    unroll<Count>([&](auto i) SDC_INLINE_LAMBDA {
+    repeat<Count>([&](int i) SDC_INLINE_LAMBDA {
       store(column + first + i * step, grads[i], Kind == kOverwriteUncached);
     });
   }
@@ -105,7 +105,7 @@ __attribute__((noinline)) void patch_backward(const BandShare& share, Range rows
   BackwardChannel<Stride, Masked, Kind> channel{planes, share, constants};
   bands::backward<Stride>(share, rows, channel, channel.sums);
   Vec sums[kTotals];
-  unroll<kTotals>([&](auto i) SDC_INLINE_LAMBDA { sums[i] = channel.sums[i]; });
+  repeat<kTotals>([&](int i) SDC_INLINE_LAMBDA { sums[i] = channel.sums[i]; });
   sum_each<kTotals>(sums, totals);
 }
 
@@ -156,7 +156,7 @@ void run_backward(const Worker& worker, int index, const BandShare& share,
       // The scale is left out of the sweep, and goes into the taps and the totals instead.
       const float scale = own.scale[c];
       const float* weights = share.weights(c);
-      unroll<kTaps>([&](auto t)
+      repeat<kTaps>([&](int t)
                         SDC_INLINE_LAMBDA { constants.taps[t] = splat(weights[t] * scale); });
       if (normed) {
         constants.slope = splat(own.slope[c]);

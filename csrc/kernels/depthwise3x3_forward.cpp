@@ -51,7 +51,7 @@ struct ForwardChannel {
   SDC_INLINE void write(int64_t start, int64_t step, int64_t x, const Vec (&values)[Count]) {
     Vec sum{};
     Vec squares{};
-    unroll<Count>([&](auto i) SDC_INLINE_LAMBDA {
+    repeat<Count>([&](int i) SDC_INLINE_LAMBDA {
       const int64_t p = start + i * step + x;
       store(results + p, Kind == kFinish ? finish(values[i]) : values[i],
             Kind != kFinish && uncached);
@@ -89,15 +89,15 @@ struct WholeTile {
     const Neighbours& sides = share.neighbours;
     for (int64_t block = rows.begin / Height; block < rows.end / Height; ++block) {
       Vec padded[H + 2][W + 2];
-      unroll<H * W>([&](auto p) SDC_INLINE_LAMBDA {
+      repeat<H * W>([&](int p) SDC_INLINE_LAMBDA {
         padded[p / W + 1][p % W + 1] = channel.read(block * H * W, p);
       });
       add_halo(sides, padded);
       // A sum for each row of taps, since one chain of nine would leave the pipelines idle.
       Vec results[Height * Width];
-      unroll<3 * Height * Width>([&](auto i) SDC_INLINE_LAMBDA {
-        constexpr int p = i / 3;
-        constexpr int ky = i % 3;
+      repeat<3 * Height * Width>([&](int i) SDC_INLINE_LAMBDA {
+        const int p = i / 3;
+        const int ky = i % 3;
         const Vec* row = padded[p / Width * Stride + ky] + p % Width * Stride;
         const float* taps = channel.weights + 3 * ky;
         const Vec sum = row[0] * taps[0] + row[1] * taps[1] + row[2] * taps[2];
@@ -108,11 +108,11 @@ struct WholeTile {
   }
 
   SDC_INLINE static void add_halo(const Neighbours& sides, Vec (&padded)[H + 2][W + 2]) {
-    unroll<W>([&](auto x) SDC_INLINE_LAMBDA {
+    repeat<W>([&](int x) SDC_INLINE_LAMBDA {
       padded[0][x + 1] = shifted(sides.up, padded[H][x + 1]);
       padded[H + 1][x + 1] = shifted(sides.down, padded[1][x + 1]);
     });
-    unroll<H + 2>([&](auto y) SDC_INLINE_LAMBDA {
+    repeat<H + 2>([&](int y) SDC_INLINE_LAMBDA {
       padded[y][0] = shifted(sides.left, padded[y][W]);
       padded[y][W + 1] = shifted(sides.right, padded[y][1]);
     });

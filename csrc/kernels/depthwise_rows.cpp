@@ -16,13 +16,13 @@ SDC_INLINE void prefetch_next(const Vec*& stream) {
 template <int Taps, int Step, int Sets, int N>
 SDC_INLINE void add_segment(const Vec* cells, const float* taps, Vec (&sums)[Sets][N]) {
   Vec weights[Taps];
-  unroll<Taps>([&](auto tap) SDC_INLINE_LAMBDA { weights[tap] = splat(taps[tap]); });
-  unroll<(N - 1) * Step + Taps>([&](auto x) SDC_INLINE_LAMBDA {
-    if constexpr (x % Step < Taps) {
+  repeat<Taps>([&](int tap) SDC_INLINE_LAMBDA { weights[tap] = splat(taps[tap]); });
+  repeat<(N - 1) * Step + Taps>([&](int x) SDC_INLINE_LAMBDA {
+    if (x % Step < Taps) {
       const Vec cell = Taps > Step ? in_register(cells[x]) : cells[x];
-      unroll<Taps>([&](auto tap) SDC_INLINE_LAMBDA {
-        constexpr int offset = x - tap;
-        if constexpr (offset >= 0 && offset % Step == 0 && offset / Step < N)
+      repeat<Taps>([&](int tap) SDC_INLINE_LAMBDA {
+        const int offset = x - tap;
+        if (offset >= 0 && offset % Step == 0 && offset / Step < N)
           sums[tap % Sets][offset / Step] += weights[tap] * cell;
       });
     }
@@ -47,7 +47,7 @@ void filter_columns(const PackedPhase& packed, int first, const float* taps, Vec
   Prefetches ahead = prefetches;
   for (int64_t pixel = first; pixel < pixels; pixel += width) {
     Vec sums[kSets][N];
-    unroll<kSets * N>([&](auto i) SDC_INLINE_LAMBDA { sums[i / N][i % N] = Vec{}; });
+    repeat<kSets * N>([&](int i) SDC_INLINE_LAMBDA { sums[i / N][i % N] = Vec{}; });
     const Vec* const corner = cells + starts[pixel];
     for (int64_t tap = 0; tap < tap_count; tap += Taps)
       add_segment<Taps, Step>(opaque(corner + tap_cells[tap]), taps + tap, sums);
@@ -55,11 +55,11 @@ void filter_columns(const PackedPhase& packed, int first, const float* taps, Vec
     prefetch_next<N>(ahead.second);
     Vec* const row = results + places[pixel];
     if constexpr (kSets == 2)
-      unroll<N>([&](auto n) SDC_INLINE_LAMBDA { sums[0][n] += sums[1][n]; });
+      repeat<N>([&](int n) SDC_INLINE_LAMBDA { sums[0][n] += sums[1][n]; });
     if (accumulate)
-      unroll<N>([&](auto n) SDC_INLINE_LAMBDA { sums[0][n] += row[n * pixel_step]; });
+      repeat<N>([&](int n) SDC_INLINE_LAMBDA { sums[0][n] += row[n * pixel_step]; });
     Vec* to = row;
-    unroll<N>([&](auto n) SDC_INLINE_LAMBDA {
+    repeat<N>([&](int n) SDC_INLINE_LAMBDA {
       *to = sums[0][n];
       to = opaque(to + pixel_step);
     });
@@ -96,7 +96,7 @@ class TapGradients {
       });
     }
     Vec sums[Runs * Taps];
-    unroll<Runs * Taps>([&](auto i) SDC_INLINE_LAMBDA { sums[i] = gradients.sums_[i]; });
+    repeat<Runs * Taps>([&](int i) SDC_INLINE_LAMBDA { sums[i] = gradients.sums_[i]; });
     float totals[Runs * Taps];
     sum_each<Runs * Taps>(sums, totals);
     for (int tap = 0; tap < Runs * Taps; ++tap)
@@ -106,29 +106,29 @@ class TapGradients {
  private:
   SDC_INLINE TapGradients(const PackedPhase& packed, int first_tap, Prefetches ahead)
       : pixel_step_(packed.pixel_step), ahead_(ahead) {
-    unroll<Runs>([&](auto run) SDC_INLINE_LAMBDA {
+    repeat<Runs>([&](int run) SDC_INLINE_LAMBDA {
       starts_[run] = packed.phase.tap_cells[first_tap + run * Taps];
     });
-    unroll<Runs * Taps>([&](auto i) SDC_INLINE_LAMBDA { sums_[i] = Vec{}; });
+    repeat<Runs * Taps>([&](int i) SDC_INLINE_LAMBDA { sums_[i] = Vec{}; });
   }
 
   template <int N>
   SDC_INLINE void add(const Vec* corner, const Vec* row) {
     Vec values[N];
-    unroll<N>([&](auto n) SDC_INLINE_LAMBDA { values[n] = in_register(row[n * pixel_step_]); });
+    repeat<N>([&](int n) SDC_INLINE_LAMBDA { values[n] = in_register(row[n * pixel_step_]); });
     prefetch_next<N>(ahead_.first);
     prefetch_next<N>(ahead_.second);
-    unroll<Runs>([&](auto run) SDC_INLINE_LAMBDA {
+    repeat<Runs>([&](int run) SDC_INLINE_LAMBDA {
       add_run(opaque(corner + starts_[run]), values, sums_ + run * Taps);
     });
   }
 
   template <int N>
   SDC_INLINE static void add_run(const Vec* cells, const Vec (&values)[N], Vec* sums) {
-    unroll<N + Taps - 1>([&](auto x) SDC_INLINE_LAMBDA {
+    repeat<N + Taps - 1>([&](int x) SDC_INLINE_LAMBDA {
       const Vec cell = in_register(cells[x]);
-      unroll<Taps>([&](auto tap) SDC_INLINE_LAMBDA {
-        if constexpr (x >= tap && x - tap < N)
+      repeat<Taps>([&](int tap) SDC_INLINE_LAMBDA {
+        if (x >= tap && x - tap < N)
           sums[tap] += values[x - tap] * cell;
       });
     });

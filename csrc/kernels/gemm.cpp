@@ -20,10 +20,9 @@ constexpr int columns_for(int rows, int spare = 1) {
 }
 
 // A gemm walks too many rows at once for the hardware to prefetch them.
-template <int Column>
-SDC_INLINE void prefetch_ahead(const Vec* vector) {
+SDC_INLINE void prefetch_ahead(int column, const Vec* vector) {
   constexpr int kBytesAhead = 768;
-  if (Column * sizeof(Vec) % kCacheLine == 0)
+  if (column * sizeof(Vec) % kCacheLine == 0)
     __builtin_prefetch(reinterpret_cast<const char*>(vector) + kBytesAhead);
 }
 
@@ -39,7 +38,7 @@ enum Access {
 // To the second cache, since a patch would not fit in the first.
 template <int Count>
 SDC_INLINE void prefetch_later(const Vec* first) {
-  unroll<ceil_div(Count * sizeof(Vec), kCacheLine)>([&](auto line) SDC_INLINE_LAMBDA {
+  repeat<ceil_div(Count * sizeof(Vec), kCacheLine)>([&](int line) SDC_INLINE_LAMBDA {
     __builtin_prefetch(reinterpret_cast<const char*>(first) + kCacheLine * line, 0, 2);
   });
 }
@@ -75,7 +74,7 @@ class RowProducts {
         inputs_(gemm.inputs),
         columns_(gemm.weight_columns),
         depth_(gemm.depth) {
-    unroll<M>([&](auto m)
+    repeat<M>([&](int m)
                   SDC_INLINE_LAMBDA { weights_[m] = weights + gemm.weight_rows[first_row + m]; });
     if constexpr (How == kStreaming && M > 1)
       next_weights_ = weights_[M - 1] + (weights_[1] - weights_[0]) * (M + 1);
@@ -84,10 +83,10 @@ class RowProducts {
   template <int N>
   SDC_INLINE void microtile(int64_t first, bool accumulate) {
     Vec sums[M * N];
-    unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { sums[i] = Vec{}; });
+    repeat<M * N>([&](int i) SDC_INLINE_LAMBDA { sums[i] = Vec{}; });
     add_products<N>(first, sums);
     if (accumulate)
-      unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { sums[i] += output(i / N, first + i % N); });
+      repeat<M * N>([&](int i) SDC_INLINE_LAMBDA { sums[i] += output(i / N, first + i % N); });
     if (gemm_.scales)
       finish<N>(sums);
     write<N>(first, sums);
@@ -96,7 +95,7 @@ class RowProducts {
   template <int N>
   SDC_INLINE void add_products(int64_t first, Vec (&sums)[M * N]) {
     int64_t cells[N];
-    unroll<N>([&](auto n) SDC_INLINE_LAMBDA {
+    repeat<N>([&](int n) SDC_INLINE_LAMBDA {
       cells[n] = How == kIndexed ? gemm_.phase->cells[first + n] : n;
     });
     const PendingClamp pending = How == kClamping ? *gemm_.pending : PendingClamp{};
@@ -107,18 +106,18 @@ class RowProducts {
       if (How == kStreaming && M > 1)
         __builtin_prefetch(next_weights_ + k * M);
       Vec x[N];
-      unroll<N>([&](auto n) SDC_INLINE_LAMBDA {
+      repeat<N>([&](int n) SDC_INLINE_LAMBDA {
         x[n] = input[cells[n]];
         if (How == kFetching || How == kClamping)
-          prefetch_ahead<n>(input + cells[n]);
+          prefetch_ahead(n, input + cells[n]);
       });
       if constexpr (How == kClamping) {
         clamp.set_affine(pending.scales, pending.shifts, k);
-        unroll<N>([&](auto n) SDC_INLINE_LAMBDA { x[n] = clamp(x[n]); });
+        repeat<N>([&](int n) SDC_INLINE_LAMBDA { x[n] = clamp(x[n]); });
       }
-      unroll<M>([&](auto m) SDC_INLINE_LAMBDA {
+      repeat<M>([&](int m) SDC_INLINE_LAMBDA {
         const Vec weight = splat(weights_[m][column]);
-        unroll<N>([&](auto n) SDC_INLINE_LAMBDA { sums[m * N + n] += weight * x[n]; });
+        repeat<N>([&](int n) SDC_INLINE_LAMBDA { sums[m * N + n] += weight * x[n]; });
       });
     }
   }
@@ -127,24 +126,23 @@ class RowProducts {
   template <int N>
   SDC_INLINE void finish(Vec (&sums)[M * N]) const {
     Clamp clamp(gemm_.activation);
-    unroll<M>([&](auto m) SDC_INLINE_LAMBDA {
+    repeat<M>([&](int m) SDC_INLINE_LAMBDA {
       clamp.set_affine(gemm_.scales, gemm_.shifts, first_row_ + m);
-      unroll<N>([&](auto n) SDC_INLINE_LAMBDA { sums[m * N + n] = clamp(sums[m * N + n]); });
+      repeat<N>([&](int n) SDC_INLINE_LAMBDA { sums[m * N + n] = clamp(sums[m * N + n]); });
     });
   }
 
   template <int N>
   SDC_INLINE void write(int64_t first, const Vec (&sums)[M * N]) const {
     if (kFillsCacheLines && gemm_.uncached) {
-      unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA {
-        store_uncached(&output(i / N, first + i % N), sums[i]);
-      });
+      repeat<M * N>(
+          [&](int i) SDC_INLINE_LAMBDA { store_uncached(&output(i / N, first + i % N), sums[i]); });
       return;
     }
-    unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { output(i / N, first + i % N) = sums[i]; });
+    repeat<M * N>([&](int i) SDC_INLINE_LAMBDA { output(i / N, first + i % N) = sums[i]; });
     if (How != kIndexed && How != kStreaming && !gemm_.upcoming)
-      unroll<M * N>(
-          [&](auto i) SDC_INLINE_LAMBDA { prefetch_ahead<i % N>(&output(i / N, first + i % N)); });
+      repeat<M * N>(
+          [&](int i) SDC_INLINE_LAMBDA { prefetch_ahead(i % N, &output(i / N, first + i % N)); });
   }
 
   SDC_INLINE Vec& output(int row, int64_t pixel) const {
@@ -187,13 +185,13 @@ class RowWeightGradients {
   template <int N>
   SDC_INLINE void microtile(int first, float* weight_grads) {
     Vec sums[M * N];
-    unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA { sums[i] = Vec{}; });
+    repeat<M * N>([&](int i) SDC_INLINE_LAMBDA { sums[i] = Vec{}; });
     add_products<N>(first, sums);
     float totals[M * N];
     sum_each<M * N>(sums, totals);
     const int* weight_rows = gemm_.weight_rows + first_row_;
     const int* columns = gemm_.weight_columns + first;
-    unroll<M * N>([&](auto i) SDC_INLINE_LAMBDA {
+    repeat<M * N>([&](int i) SDC_INLINE_LAMBDA {
       weight_grads[int64_t{weight_rows[i / N]} + columns[i % N]] += totals[i];
     });
   }
@@ -201,23 +199,23 @@ class RowWeightGradients {
   template <int N>
   SDC_INLINE void add_products(int first, Vec (&sums)[M * N]) {
     const Vec* inputs[N];
-    unroll<N>([&](auto n) SDC_INLINE_LAMBDA { inputs[n] = gemm_.inputs[first + n]; });
+    repeat<N>([&](int n) SDC_INLINE_LAMBDA { inputs[n] = gemm_.inputs[first + n]; });
     // A share that is short of planes fetches what is at hand.
     const Upcoming::Share later = take_upcoming(gemm_, M * N, kLaterPlanes);
     const Vec* fetched[kLaterPlanes];
-    unroll<kLaterPlanes>([&](auto i) SDC_INLINE_LAMBDA {
+    repeat<kLaterPlanes>([&](int i) SDC_INLINE_LAMBDA {
       fetched[i] = i < std::ssize(later.planes) ? later.planes[i] + later.position : inputs[0];
     });
     for (int64_t j = 0; j < count_; ++j) {
       if constexpr (How == kFlat)
-        unroll<kLaterPlanes>([&](auto i) SDC_INLINE_LAMBDA { prefetch_later<1>(fetched[i] + j); });
+        repeat<kLaterPlanes>([&](int i) SDC_INLINE_LAMBDA { prefetch_later<1>(fetched[i] + j); });
       const int64_t cell = How == kIndexed ? cells_[j] : j;
       const int64_t pixel = How == kIndexed ? pixels_[j] : j;
       Vec x[N];
-      unroll<N>([&](auto n) SDC_INLINE_LAMBDA { x[n] = in_register(inputs[n][cell]); });
-      unroll<M>([&](auto m) SDC_INLINE_LAMBDA {
+      repeat<N>([&](int n) SDC_INLINE_LAMBDA { x[n] = in_register(inputs[n][cell]); });
+      repeat<M>([&](int m) SDC_INLINE_LAMBDA {
         const Vec y = in_register(rows_[m][pixel]);
-        unroll<N>([&](auto n) SDC_INLINE_LAMBDA { sums[m * N + n] += y * x[n]; });
+        repeat<N>([&](int n) SDC_INLINE_LAMBDA { sums[m * N + n] += y * x[n]; });
       });
     }
   }
@@ -244,7 +242,7 @@ SDC_INLINE void gemv_rows(const float* weights, int first, const float* inputs, 
   for (int k = 0; k < depth; k += kLanes) {
     const int count = std::min(kLanes, depth - k);
     const Vec x = load_first<Vec>(inputs + k, count);
-    unroll<M>([&](auto i) SDC_INLINE_LAMBDA {
+    repeat<M>([&](int i) SDC_INLINE_LAMBDA {
       const float* row = weights + int64_t{first + i} * depth + k;
       __builtin_prefetch(row + M * depth);
       sums[i] += x * load_first<Vec>(row, count);

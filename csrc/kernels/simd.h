@@ -45,6 +45,18 @@ SDC_INLINE void unroll(Body body) {
   }(std::make_integer_sequence<int, N>{});
 }
 
+// The same for a body that takes a plain int, and so is compiled once.
+template <int N, class Body>
+SDC_INLINE void repeat(Body body) {
+#if defined(SDC_FOR_SANITIZERS)
+  for (int i = 0; i < N; ++i)
+    body(i);
+#else
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      SDC_INLINE_LAMBDA { (body(I), ...); }(std::make_integer_sequence<int, N>{});
+#endif
+}
+
 // Calls body with `value`, an integer, bool or enum below N, as a constant.
 template <int N, class Value, class Body>
 SDC_INLINE void dispatch(Value value, Body body) {
