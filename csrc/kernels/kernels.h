@@ -26,6 +26,11 @@ void transpose_output(const Worker& worker, int output);
 void transpose_output_gradient(const Worker& worker, int output);
 void transpose_input_gradient(const Worker& worker, int input);
 
+// Each takes one thread's part. The second leaves the copies at zero, for other nodes to use.
+void clear_sums(const Worker& worker, int thread, int threads);
+void add_up_weight_gradients(const CallState& call, Range nodes, int thread, int threads);
+void finish_tensor_gradients(const Worker& worker, int thread, int threads);
+
 // Points each node's affine at its coefficients, and fills in those that are known up front.
 void prepare_affines(CallState& call);
 // Each combines what all threads have summed for some channels of a node.

@@ -17,9 +17,6 @@ constexpr int kWinogradVectors = (1 << 20) / sizeof(Vec);
 constexpr int kFewestQuads = 16;
 constexpr int kMostQuads = 64;
 
-// Threads meet to add up their weight gradients, but for no fewer floats each than this.
-constexpr int64_t kFewestReducedWeights = 1 << 15;
-
 // In one thread's share.
 constexpr int kFewestPositions = 16;
 constexpr int kFewestDirectRows = 4;
@@ -64,50 +61,6 @@ KernelKind choose_kernel(const Plan& plan, const Node& node, const Stage& stage)
                         graph.fits_bands(node) && has_registers &&
                         std::ranges::all_of(node.sources, is_clamped);
   return in_bands ? KernelKind::kDepthwise3x3 : KernelKind::kDepthwise;
-}
-
-// For each value that the runs read, whether they read all of it.
-std::map<int, bool> read_whole(const Graph& graph, const ChannelRuns& runs) {
-  std::map<int, int> channels_read;
-  for (const ChannelRun& run : runs)
-    channels_read[run.value] += run.size;
-  std::map<int, bool> whole;
-  for (const auto& [value, channels] : channels_read)
-    whole[value] = channels == graph.nodes[value].channels;
-  return whole;
-}
-
-// Lets a reader overwrite the gradient of each value that it is first to reach, if it reads it all.
-void find_overwrites(Plan& plan, ChannelRuns& runs, std::vector<bool>& reached) {
-  const std::map<int, bool> whole = read_whole(plan.graph, runs);
-  for (ChannelRun& run : runs) {
-    if (reached[run.value])
-      continue;
-    run.overwrite = whole.at(run.value);
-    plan.nodes[run.value].gradient.starts_at_zero = !run.overwrite;
-  }
-  for (const ChannelRun& run : runs)
-    reached[run.value] = true;
-}
-
-// A sum passes its gradient on as it is, so one operand can take the planes over without a copy.
-void share_gradient(Plan& plan, int index) {
-  const Node& node = plan.graph.nodes[index];
-  if (node.op != OpKind::kSum || node.norm != NormKind::kNone ||
-      plan.stage_of(index).sliced_nodes().size() + plan.stage_of(index).projects > 1)
-    return;
-  int at = 0;
-  for (const ChannelRun& run : node.sources) {
-    const Node& source = plan.graph.nodes[run.value];
-    GradientPlan& gradient = plan.nodes[run.value].gradient;
-    const bool is_operand = at % node.channels == 0 && run.size == node.channels;
-    const bool is_copied = run.overwrite && gradient.completer >= 0 && !run.completes;
-    if (source.needs_grad && is_operand && run.size == source.channels && is_copied) {
-      gradient.shared_with = index;
-      return;
-    }
-    at += run.size;
-  }
 }
 
 }  // namespace
@@ -183,34 +136,6 @@ void Plan::plan_value(int index) {
                           graph.trains(node.scale) || node.op == OpKind::kMax);
   if (node.weight >= 0)
     plan.weight.row_size = node.source_channels() / node.groups * node.taps();
-}
-
-// Threads can meet in mid-pass only if all passes run at once.
-void Plan::plan_reductions() {
-  const auto trained = [&](Range range) {
-    int64_t floats = 0;
-    for (int index = range.begin; index < range.end; ++index) {
-      const int64_t copies = graph.teams * nodes[index].threads.position_shares - 1;
-      if (graph.trains(graph.nodes[index].weight))
-        floats += copies * nodes[index].weight.row_size * graph.nodes[index].channels;
-    }
-    return floats;
-  };
-  const bool can_meet = graph.passes() == graph.teams && !graph.direct_rows;
-  int64_t most = can_meet ? kFewestReducedWeights * graph.threads() : trained({0, graph.size()});
-  for (const Stage& stage : graph.stages)
-    most = std::max(most, trained({stage.begin, stage.end}));
-  int64_t used = 0;
-  for (const Stage& stage : graph.stages) {
-    if (reductions.empty() || used + trained({stage.begin, stage.end}) > most) {
-      reductions.push_back({stage.begin, stage.end});
-      used = 0;
-    }
-    reductions.back().end = stage.end;
-    for (int index = stage.begin; index < stage.end; ++index)
-      nodes[index].weight.gradient_offset = std::exchange(used, used + trained({index, index + 1}));
-    trained_weights = std::max(trained_weights, used);
-  }
 }
 
 void Plan::plan_direct() {
@@ -366,84 +291,6 @@ void Plan::plan_winograd(int index) {
   const int64_t per_point = (inputs + outputs) * (used->most_pixels | 1) + 2 * weights + 4;
   scratch_vectors = std::max(scratch_vectors, (used->most_cells | 1) + kWinogradPoints * per_point);
   table_entries = std::max(table_entries, longer);
-}
-
-// Visits readers in backward's order.
-void Plan::plan_gradients() {
-  std::vector<bool> reached(graph.size());
-  for (ChannelRuns& runs : graph.outputs)
-    find_overwrites(*this, runs, reached);
-  for (int index = graph.size() - 1; index >= 0; --index) {
-    Node& node = graph.nodes[index];
-    NodePlan& plan = nodes[index];
-    plan.gradient.starts_at_zero |= !reached[index];
-    if (node.is_1x1_conv()) {
-      const Stage& stage = stage_of(index);
-      plan.gradient.affine_in_place = stage.is_projection(index) && stage.slices() > 1 &&
-                                      (node.norm != NormKind::kNone || !plan.last_live->all);
-    }
-    find_overwrites(*this, node.sources, reached);
-    const bool can_complete =
-        plan.kernel != KernelKind::kDepthwise3x3 || node.channels == node.source_channels();
-    for (const auto& [value, whole] : read_whole(graph, node.sources))
-      nodes[value].gradient.completer = can_complete && whole ? index : -1;
-  }
-  for (int index = 0; index < graph.size(); ++index) {
-    for (ChannelRun& run : graph.nodes[index].sources)
-      run.completes = nodes[run.value].gradient.completer == index;
-    share_gradient(*this, index);
-  }
-}
-
-// It has no runs if the slice misses the group. A projection slices its inputs, others their rows.
-Panel Plan::make_panel(int index, int group, int slice) const {
-  const Node& node = graph.nodes[index];
-  const Stage& stage = stage_of(index);
-  const bool projection = stage.is_projection(index);
-  const auto sliced = [&](int value) {
-    return stage.slice(slice) * (graph.nodes[value].channels / stage.width());
-  };
-  Panel panel{.rows = Range{group, group + 1} * (node.channels / node.groups)};
-  if (!projection)
-    panel.rows = panel.rows & sliced(index);
-  if (panel.rows.size() <= 0)
-    return panel;
-  const Range inputs = Range{group, group + 1} * (node.source_channels() / node.groups);
-  for_each_run(node.sources, inputs, [&](ChannelRun run, int at) {
-    Range part{0, run.size};
-    if (projection)
-      part = part & (sliced(run.value) - run.channel);
-    if (part.size() > 0)
-      panel.runs.push_back(run.part(part));
-    for (int i = part.begin; i < part.end; ++i)
-      panel.columns.push_back(node.columns[at + i] * node.taps());
-  });
-  return panel;
-}
-
-void Plan::plan_panels(int index) {
-  const Node& node = graph.nodes[index];
-  const Stage& stage = stage_of(index);
-  WeightPlan& weight = nodes[index].weight;
-  for (int row = 0; row < node.channels / node.groups; ++row)
-    weight.row_starts.push_back(row * weight.row_size);
-  weight.panels.resize(stage.slices());
-  for (int group = 0; group < node.groups; ++group) {
-    Panel* previous = nullptr;
-    for (int slice = 0; slice < stage.slices(); ++slice) {
-      Panel panel = make_panel(index, group, slice);
-      if (panel.runs.empty())
-        continue;
-      if (previous && stage.is_projection(index)) {
-        previous->last_for_rows = false;
-        panel.first_for_rows = false;
-      } else if (previous) {
-        previous->last_for_runs = false;
-        panel.first_for_runs = false;
-      }
-      previous = &weight.panels[slice].emplace_back(std::move(panel));
-    }
-  }
 }
 
 }  // namespace sdc

@@ -41,8 +41,9 @@ def test_windows(cpu_backend, size, count, kernel, stride, activation, threads):
 
 
 @pytest.mark.parametrize("frozen", [(0,), (1,), (0, 1, 2, 3, 4)])
-def test_frozen_operands(cpu_backend, frozen):
-    operands = random_operands(block(), [(16, 6, 12, 9)])
+def test_frozen_operands(cpu_backend, frozen, threads):
+    threads(1)
+    operands = random_operands(block(), [(32, 6, 12, 9)])
     assert_windowed_chain_matches(cpu_backend, block(), operands, frozen=frozen)
 
 
