@@ -5,11 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import sdc_models
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks" / "gpu"
 
 
+@pytest.mark.slow
 def test_rehearsal_checks_and_times_every_kind_of_workload(tmp_path):
     out = tmp_path / "results.json"
     command = [sys.executable, BENCHMARKS / "run.py", "--rehearse", "--seconds", "7200"]

@@ -31,9 +31,18 @@ def compiled(suite, target, *dtypes):
     return by_dtype
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
-def test_every_kernel_compiles_without_spills(target):
-    for kernels in compiled("every_kernel", target, "fp32", "fp16", "bf16").values():
+@pytest.mark.parametrize(
+    ("target", "dtypes"),
+    [
+        ("sm_90", "fp32 fp16 bf16"),
+        ("sm_80", "bf16"),
+        ("gfx942", "bf16"),
+        pytest.param("sm_80", "fp32 fp16", marks=pytest.mark.slow),
+        pytest.param("gfx942", "fp32 fp16", marks=pytest.mark.slow),
+    ],
+)
+def test_every_kernel_compiles_without_spills(target, dtypes):
+    for kernels in compiled("every_kernel", target, *dtypes.split()).values():
         assert {kernel["kernel"] for kernel in kernels} == set(KERNELS)
 
 
