@@ -167,6 +167,10 @@ class Graph:
     def blocks(self, lanes: int) -> int:
         return ceil(self.pass_images / (lanes // self.tiles.per_image))
 
+    def positions(self, node: Node, lanes: int) -> int:
+        """The vectors in one of the node's planes."""
+        return self.blocks(lanes) * node.grid.tile_height * node.grid.tile_width
+
     def results(self) -> list[int]:
         """The value that each stage is there to make. A mean after it is a by-product."""
         return [

@@ -80,7 +80,7 @@ def _suits_winograd(graph: Graph, node: Node, lanes: int) -> bool:
     return (
         height % 2 == width % 2 == 0
         and min(node.channels, node.source_channels) >= WINOGRAD_CHANNELS * node.groups
-        and graph.blocks(lanes) * height * width >= WINOGRAD_POSITIONS * graph.team_size
+        and graph.positions(node, lanes) >= WINOGRAD_POSITIONS * graph.team_size
     )
 
 

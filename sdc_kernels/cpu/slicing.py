@@ -27,16 +27,13 @@ CYCLES_PER_MEETING = 25_000
 """The least work between two meetings, for each of up to 16 threads. All wait for the slowest."""
 
 
-def _most_slices(graph: Graph, staged: list[Node], blocks: int) -> float:
+def _most_slices(graph: Graph, staged: list[Node], lanes: int) -> float:
     """As many as leave each thread enough work between the meetings at their BatchNorms."""
     norms = sum(node.norm == NormKind.BATCH for node in staged[:-1] or staged)
     threads = graph.teams * graph.team_size
     if not norms or threads <= 2:
         return inf
-    pixels = (blocks * node.grid.tile_height * node.grid.tile_width for node in staged)
-    cycles = sum(
-        p * node.channels * (node.macs + 8) for p, node in zip(pixels, staged, strict=True)
-    )
+    cycles = sum(graph.positions(n, lanes) * n.channels * (n.macs + 8) for n in staged)
     return cycles / graph.team_size / (norms * CYCLES_PER_MEETING * min(threads, 16))
 
 
@@ -45,18 +42,17 @@ def choose_slices(graph: Graph, stage: Stage, lanes: int, window: float = 1) -> 
     staged = graph.nodes[stage.begin : stage.end]
     if len(staged) == 1:
         (node,) = staged
-        vectors = graph.blocks(lanes) * node.grid.tile_height * node.grid.tile_width
+        vectors = graph.positions(node, lanes)
         node.uncached = node.channels * vectors * 4 * lanes * graph.teams > UNCACHED_BYTES
         return
     first, last, width = staged[0], staged[-1], stage.cuts[-1]
     sliced = staged[: len(staged) - stage.projects]
     for node in sliced:
         node.keep = node.macs > CHEAP_MACS
-    blocks = graph.blocks(lanes)
     training = last.needs_grad
 
     def plane(node: Node) -> int:
-        return blocks * node.grid.tile_height * node.grid.tile_width
+        return graph.positions(node, lanes)
 
     # Vectors that a slice holds and moves: the wide ones per channel, the narrow ones in all.
     wide: float = sum(plane(node) * node.channels // width for node in sliced)
@@ -99,7 +95,7 @@ def choose_slices(graph: Graph, stage: Stage, lanes: int, window: float = 1) -> 
     )
     allowed = [cuts for cuts in choices if width / (len(cuts) - 1) <= largest]
     allowed = allowed or choices[-1:]
-    most = max(_most_slices(graph, staged, blocks), min(map(len, allowed)) - 1)
+    most = max(_most_slices(graph, staged, lanes), min(map(len, allowed)) - 1)
     stage.cuts = costs.cheapest([cuts for cuts in allowed if len(cuts) - 1 <= most], cycles)
     held_bytes = wide * width / (len(stage.cuts) - 1) * 4 * lanes * graph.teams
     for node in sliced[window < 1 :]:

@@ -46,7 +46,7 @@ def suits_windows(graph: Graph, stage: Stage, lanes: int, readers: dict[int, lis
         return False
     if least_window(graph, stage, lanes) == 1:
         return False
-    plane = graph.blocks(lanes) * node.grid.tile_height * node.grid.tile_width * 4 * lanes
+    plane = graph.positions(node, lanes) * 4 * lanes
     return plane * graph.teams * reader.stride**2 >= PLANE_BYTES_PER_INPUT * node.macs
 
 
