@@ -1,4 +1,4 @@
-"""What every planner works out about a chain: who reads what, windows, sizes and arithmetic."""
+"""What every planner works out about a chain: who reads what, sizes and arithmetic."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
 from .call import Call
-from .ops import Conv, Gather, Op, Pool, Slot, Upsample
-from .shapes import Shape, padding_of, slot_shape
+from .ops import Conv, Gather, Op, Slot
+from .shapes import Shape, slot_shape, taps_of
 
 Item = TypeVar("Item", bound=Hashable)
 
@@ -36,23 +36,6 @@ def lifetimes(steps: Iterable[Iterable[Item]]) -> dict[Item, Lifetime]:
     return {item: Lifetime(numbers[0], numbers[-1]) for item, numbers in readers(steps).items()}
 
 
-class Window(NamedTuple):
-    """The input pixels that an output pixel reads. By default, only its own."""
-
-    kernel: int = 1
-    stride: int = 1
-    pad_top: int = 0
-    pad_left: int = 0
-
-
-def window_of(op: Op, source: Shape) -> Window:
-    """An upsampling's window is that of the pool that would undo it."""
-    if isinstance(op, Conv | Pool):
-        top, left = padding_of(op, source.height)[0], padding_of(op, source.width)[0]
-        return Window(op.kernel, op.stride, top, left)
-    return Window(op.factor, op.factor) if isinstance(op, Upsample) else Window()
-
-
 def pixel_count(shape: Shape) -> int:
     """Over the whole batch, which is also the number of elements in one channel."""
     return shape.batch * shape.height * shape.width
@@ -66,10 +49,8 @@ def slot_size(call: Call, slot: Slot) -> int:
 def macs_per_element(op: Op, source: Shape) -> int:
     """Multiply-adds for each output element. An op with no weight counts one for each tap."""
     if isinstance(op, Conv):
-        return source.channels // op.groups * op.kernel**2
-    if isinstance(op, Pool):
-        return op.kernel**2
-    return 0 if isinstance(op, Gather) else 1
+        return source.channels // op.groups * taps_of(op)
+    return 0 if isinstance(op, Gather) else taps_of(op)
 
 
 def link_macs(call: Call) -> list[int]:

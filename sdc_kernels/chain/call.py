@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .ops import Chain, Conv
+from .ops import Affine, Chain
 from .shapes import Shape, slot_shape, value_shapes
 
 CALLS_KEPT_PER_CHAIN = 16
@@ -70,13 +70,15 @@ def value_dtypes(
     tensors = dict(zip(chain.slots, operands[chain.inputs :], strict=True))
     for index, link in enumerate(chain.links):
         dtype = functools.reduce(torch.promote_types, (dtypes[s] for s in link.sources))
-        for role in link.roles if isinstance(link.op, Conv) else ():
+        for role in link.roles:
+            given = tensors[index, role]  # type: ignore[index]
             if role in ("weight", "bias"):
-                given = tensors[index, role]  # type: ignore[index]
                 if autocast and torch.float64 not in (dtype, given):
                     dtype = autocast
                 elif given != dtype:
                     raise TypeError(f"{role} is {given}, but its input is {dtype}")
+            elif isinstance(link.norm, Affine):
+                dtype = torch.promote_types(dtype, given)
         dtypes.append(dtype)
     return tuple(dtypes)
 

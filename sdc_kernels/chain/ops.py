@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 
 
 class Activation(enum.IntEnum):
-    """Each name is also that of the function in ``torch.nn.functional`` that defines it."""
+    """``reference.py`` defines each by the function of that name in ``torch.nn.functional``."""
 
     NONE = 0
     RELU = 1
@@ -22,21 +22,32 @@ class Activation(enum.IntEnum):
     HARDSWISH = 4
     SIGMOID = 5
     HARDSIGMOID = 6
+    LEAKY_RELU = 7
+    ELU = 8
+    GELU = 9
+    GELU_TANH = 10
+
+
+Sizes = int | tuple[int, int]
+"""Down, then across. One number stands for both."""
+Sides = tuple[int, int, int, int]
+"""Top, bottom, left, right."""
 
 
 @dataclass(frozen=True)
 class Conv:
-    """A square, grouped convolution. Padding "same" is TensorFlow's: any odd pixel goes last."""
+    """A grouped convolution. Padding "same" is TensorFlow's: any odd pixel goes last."""
 
     channels: int
-    kernel: int = 1
-    stride: int = 1
-    padding: int | Literal["same"] = 0
+    kernel: Sizes = 1
+    stride: Sizes = 1
+    padding: Sizes | Sides | Literal["same"] = 0
     groups: int = 1
     bias: bool = False
     linear: bool = False
     """It stands for ``F.linear`` over the channels, so it is a plain 1x1 conv with one group, and
     its TF32 follows PyTorch's switch for matrix products instead of that for convolutions."""
+    dilation: Sizes = 1
 
 
 @dataclass(frozen=True)
@@ -44,9 +55,11 @@ class Pool:
     """``avg_pool2d`` or ``max_pool2d``, with PyTorch's defaults for their other arguments."""
 
     kind: Literal["avg", "max"]
-    kernel: int
-    stride: int
-    padding: int = 0
+    kernel: Sizes
+    stride: Sizes
+    padding: Sizes = 0
+    ceil_mode: bool = False
+    count_include_pad: bool = True
 
 
 @dataclass(frozen=True)
@@ -67,18 +80,28 @@ class Mean:
 
 
 @dataclass(frozen=True)
-class Gate:
-    """The first source times the second, which has 1x1 maps: squeeze-and-excitation's product."""
+class Product:
+    """The first source times the second, which has its shape or, like a gate, 1x1 maps."""
 
 
 @dataclass(frozen=True)
-class Upsample:
-    """Nearest-neighbour enlargement."""
+class Resize:
+    """``F.interpolate``, by a scale or else to a size."""
 
-    factor: int
+    scale: float | tuple[float, float] | None = None
+    size: Sizes | None = None
+    mode: Literal["nearest", "bilinear"] = "nearest"
+    align_corners: bool = False
 
 
-Op = Conv | Pool | Gather | Sum | Mean | Gate | Upsample
+@dataclass(frozen=True)
+class Standardise:
+    """Gives each pixel's channels mean 0 and variance 1: LayerNorm, up to its affine."""
+
+    eps: float = 1e-5
+
+
+Op = Conv | Pool | Gather | Sum | Mean | Product | Resize | Standardise
 
 
 @dataclass(frozen=True)
@@ -91,6 +114,19 @@ class Norm:
     shift: bool = True
 
 
+@dataclass(frozen=True)
+class Affine:
+    """``x * factor * scale + shift + offset``, with a scale and a shift for each channel.
+
+    As in any product, their dtypes promote the result's.
+    """
+
+    scale: bool = False
+    shift: bool = False
+    factor: float = 1.0
+    offset: float = 0.0
+
+
 Role = Literal["weight", "bias", "scale", "shift", "mean", "variance"]
 
 
@@ -98,14 +134,20 @@ Role = Literal["weight", "bias", "scale", "shift", "mean", "variance"]
 class Link:
     op: Op
     sources: tuple[int, ...]
-    norm: Norm | None = None
+    norm: Norm | Affine | None = None
     activation: Activation = Activation.NONE
+    alpha: float = 0.0
+    """The slope of a leaky ReLU, or the scale of an ELU's negative side."""
+
+    @property
+    def takes_statistics(self) -> bool:
+        return isinstance(self.norm, Norm) and self.norm.batch
 
     @property
     def roles(self) -> tuple[Role, ...]:
         """The tensors that this link reads, in the order in which they are passed."""
         op, norm = self.op, self.norm
-        fixed = norm is not None and not norm.batch
+        fixed = isinstance(norm, Norm) and not norm.batch
         present: dict[Role, bool] = {
             "weight": isinstance(op, Conv),
             "bias": isinstance(op, Conv) and op.bias,
@@ -136,7 +178,7 @@ class Chain:
             if isinstance(link.op, Gather | Sum):
                 fits = count >= 1
             else:
-                fits = count == (2 if isinstance(link.op, Gate) else 1)
+                fits = count == (2 if isinstance(link.op, Product) else 1)
             if not fits or not all(0 <= source < value for source in link.sources):
                 raise ValueError(f"sources {link.sources} do not suit value {value}, a {link.op}")
             if isinstance(link.op, Gather) and (link.norm or link.activation):
@@ -154,7 +196,7 @@ class Chain:
     @cached_property
     def batch_normed(self) -> tuple[int, ...]:
         """The links that take batch statistics."""
-        return tuple(i for i, link in enumerate(self.links) if link.norm and link.norm.batch)
+        return tuple(i for i, link in enumerate(self.links) if link.takes_statistics)
 
     @cached_property
     def fixed_statistics(self) -> tuple[int, ...]:

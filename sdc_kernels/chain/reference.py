@@ -12,8 +12,24 @@ from torch import Tensor
 from ..torch_private import has_modes, is_transforming
 from .analysis import lifetimes
 from .call import Call
-from .ops import Chain, Conv, Gate, Gather, Mean, Norm, Op, Pool, Role, Sum, Upsample
-from .shapes import padding_of
+from .ops import (
+    Activation,
+    Affine,
+    Chain,
+    Conv,
+    Gather,
+    Link,
+    Mean,
+    Norm,
+    Op,
+    Pool,
+    Product,
+    Resize,
+    Role,
+    Standardise,
+    Sum,
+)
+from .shapes import Shape, slides_of
 
 
 @functools.cache  # A CUDA graph goes on reading the tensor, so none is ever dropped.
@@ -37,14 +53,18 @@ def _apply_op(op: Op, sources: list[Tensor], tensors: dict[Role, Tensor]) -> Ten
             weight, bias = tensors["weight"].flatten(1), tensors.get("bias")
             return F.linear(x.movedim(1, -1), weight, bias).movedim(-1, 1)
         case Conv():
-            padding = op.padding
-            if padding == "same":
-                x, padding = F.pad(x, (*padding_of(op, x.size(3)), *padding_of(op, x.size(2)))), 0
+            down, across = slides_of(op, Shape(*x.shape))
+            padding = down.before, across.before
+            if op.padding == "same" or padding != (down.after, across.after):
+                sides = across.before, across.after, down.before, down.after
+                x, padding = F.pad(x, sides), (0, 0)
             weight, bias = tensors["weight"], tensors.get("bias")
-            return F.conv2d(x, weight, bias, op.stride, padding, groups=op.groups)
+            return F.conv2d(x, weight, bias, op.stride, padding, op.dilation, op.groups)
+        case Pool(kind="max"):
+            return F.max_pool2d(x, op.kernel, op.stride, op.padding, ceil_mode=op.ceil_mode)
         case Pool():
-            pool = F.avg_pool2d if op.kind == "avg" else F.max_pool2d
-            return pool(x, op.kernel, op.stride, op.padding)
+            window = op.kernel, op.stride, op.padding
+            return F.avg_pool2d(x, *window, op.ceil_mode, op.count_include_pad)
         case Gather(order):
             joined = torch.cat(sources, 1) if len(sources) > 1 or order is None else x
             return joined if order is None else joined[:, _index_for(joined, order)]
@@ -52,10 +72,27 @@ def _apply_op(op: Op, sources: list[Tensor], tensors: dict[Role, Tensor]) -> Ten
             return functools.reduce(torch.add, sources) if len(sources) > 1 else x.clone()
         case Mean():
             return x.mean((2, 3), keepdim=True)
-        case Gate():
+        case Product():
             return x * sources[1]
-        case Upsample(factor):
-            return F.interpolate(x, scale_factor=factor)
+        case Resize():
+            return F.interpolate(x, op.size, op.scale, op.mode, op.align_corners or None)
+        case Standardise(eps):
+            return F.layer_norm(x.movedim(1, -1), x.shape[1:2], eps=eps).movedim(-1, 1)
+
+
+def _apply_affine(affine: Affine, x: Tensor, tensors: dict[Role, Tensor]) -> Tensor:
+    x = x if affine.factor == 1 else x * affine.factor
+    x = x * tensors["scale"].view(-1, 1, 1) if affine.scale else x
+    x = x + tensors["shift"].view(-1, 1, 1) if affine.shift else x
+    return x + affine.offset if affine.offset else x
+
+
+def _activate(link: Link, x: Tensor) -> Tensor:
+    if link.activation == Activation.GELU_TANH:
+        return F.gelu(x, approximate="tanh")
+    function = getattr(F, link.activation.name.lower())
+    takes_alpha = link.activation in (Activation.LEAKY_RELU, Activation.ELU)
+    return function(x, link.alpha) if takes_alpha else function(x)
 
 
 def _apply_norm(
@@ -82,10 +119,12 @@ def run(chain: Chain, operands: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]
     for index, link in enumerate(chain.links):
         own = {role: next(tensors) for role in link.roles}
         x = _apply_op(link.op, [values[source] for source in link.sources], own)
-        if link.norm:
+        if isinstance(link.norm, Affine):
+            x = _apply_affine(link.norm, x, own)
+        elif link.norm:
             x = _apply_norm(link.norm, x, own, statistics)
         if link.activation:
-            x = getattr(F, link.activation.name.lower())(x)
+            x = _activate(link, x)
         values.append(x)
         for source in link.sources:
             if reads[source].last == index and source not in chain.outputs:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from .ops import Chain, Conv, Gate, Gather, Mean, Op, Pool, Slot, Sum, Upsample
+from .ops import Chain, Conv, Gather, Mean, Op, Pool, Product, Resize, Slot, Standardise, Sum
+
+Number = TypeVar("Number", int, float)
 
 
 class Shape(NamedTuple):
@@ -15,25 +18,78 @@ class Shape(NamedTuple):
     width: int
 
 
-def padding_of(op: Conv | Pool, size: int) -> tuple[int, int]:
-    """The padding before and after an axis of this size."""
-    if op.padding != "same":
-        return op.padding, op.padding
-    total = max((size - 1) // op.stride * op.stride + op.kernel - size, 0)
-    return total // 2, total - total // 2
+class Slide(NamedTuple):
+    """How a window goes along one axis. By default, each pixel reads only its own."""
+
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+    """The padding."""
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
 
 
-def _slide(op: Conv | Pool, source: Shape, channels: int) -> Shape:
-    if op.kernel < 1 or op.stride < 1:
-        raise ValueError(f"kernel and stride must be positive, not {op.kernel} and {op.stride}")
-    if op.padding != "same" and op.padding < 0:
+def both(value: Number | tuple[Number, Number]) -> tuple[Number, Number]:
+    return value if isinstance(value, tuple) else (value, value)
+
+
+def _slide(op: Conv | Pool, axis: int, size: int) -> Slide:
+    dilation = both(op.dilation)[axis] if isinstance(op, Conv) else 1
+    slide = Slide(both(op.kernel)[axis], both(op.stride)[axis], dilation)
+    if min(slide[:3]) < 1:
+        sizes = ", ".join(map(str, slide[:3]))
+        raise ValueError(f"kernel, stride and dilation must be positive, not {sizes}")
+    if isinstance(op.padding, str):
+        total = max((size - 1) // slide.stride * slide.stride + slide.span - size, 0)
+        return slide._replace(before=total // 2, after=total - total // 2)
+    sides = op.padding if isinstance(op.padding, tuple) else both(op.padding)
+    if min(sides) < 0:
         raise ValueError(f"padding must not be negative, but is {op.padding}")
-    height, width = (
-        (size + sum(padding_of(op, size)) - op.kernel) // op.stride + 1 for size in source[2:]
-    )
+    before, after = sides[2 * axis :][:2] if len(sides) == 4 else both(sides[axis])
+    return slide._replace(before=before, after=after)
+
+
+def slides_of(op: Op, source: Shape) -> tuple[Slide, Slide]:
+    """Down, then across."""
+    if isinstance(op, Conv | Pool):
+        return _slide(op, 0, source.height), _slide(op, 1, source.width)
+    return Slide(), Slide()
+
+
+def taps_of(op: Op) -> int:
+    return math.prod(both(op.kernel)) if isinstance(op, Conv | Pool) else 1
+
+
+def _window_count(slide: Slide, size: int, ceil_mode: bool) -> int:
+    room = slide.before + size + slide.after - slide.span
+    count = (room + ceil_mode * (slide.stride - 1)) // slide.stride + 1
+    # Rounding up adds no window that would start in the padding.
+    return count - 1 if ceil_mode and (count - 1) * slide.stride >= slide.before + size else count
+
+
+def _slid(op: Conv | Pool, source: Shape, channels: int) -> Shape:
+    is_pool, (down, across) = isinstance(op, Pool), slides_of(op, source)
+    if is_pool and any(slide.before > slide.kernel // 2 for slide in (down, across)):
+        raise ValueError(f"padding {op.padding} is over half of the pool's kernel")
+    ceil_mode = isinstance(op, Pool) and op.ceil_mode
+    height = _window_count(down, source.height, ceil_mode)
+    width = _window_count(across, source.width, ceil_mode)
     if height < 1 or width < 1:
         raise ValueError(f"kernel {op.kernel} is larger than the padded input {tuple(source)}")
     return Shape(source.batch, channels, height, width)
+
+
+def _resized(op: Resize, source: Shape) -> Shape:
+    if op.size is not None:
+        height, width = both(op.size)
+    else:
+        scales = zip(source[2:], both(op.scale or 0.0), strict=True)
+        height, width = (n * int(k) if k == int(k) else math.floor(n * k) for n, k in scales)
+    return source._replace(height=height, width=width)
 
 
 def check_groups(groups: int, in_channels: int, out_channels: int) -> None:
@@ -59,20 +115,18 @@ def output_shape(op: Op, sources: Sequence[Shape]) -> Shape:
     match op:
         case Conv():
             check_groups(op.groups, first.channels, op.channels)
-            return _slide(op, first, op.channels)
+            return _slid(op, first, op.channels)
         case Pool():
-            if op.padding > op.kernel // 2:
-                raise ValueError(f"padding {op.padding} is over half of the pool's kernel")
-            return _slide(op, first, first.channels)
+            return _slid(op, first, first.channels)
         case Mean():
             return first._replace(height=1, width=1)
-        case Upsample(factor):
-            return first._replace(height=first.height * factor, width=first.width * factor)
-        case Sum():
+        case Resize():
+            return _resized(op, first)
+        case Sum() | Standardise():
             if all(source == first for source in sources):
                 return first
-        case Gate():
-            if sources[1] == first._replace(height=1, width=1):
+        case Product():
+            if sources[1] in (first, first._replace(height=1, width=1)):
                 return first
         case Gather(order):
             if all(source._replace(channels=first.channels) == first for source in sources):
@@ -96,9 +150,9 @@ def value_shapes(chain: Chain, inputs: Sequence[Sequence[int]]) -> tuple[Shape, 
     shapes = [Shape(*size) for size in inputs]
     for link in chain.links:
         shape = output_shape(link.op, [shapes[source] for source in link.sources])
-        if shape.channels < 1 or shape.height < 1:
+        if shape.channels < 1 or shape.height < 1 or shape.width < 1:
             raise ValueError(f"{link.op} has an empty output")
-        if link.norm and link.norm.batch and shape.batch * shape.height * shape.width == 1:
+        if link.takes_statistics and shape.batch * shape.height * shape.width == 1:
             raise ValueError(
                 "Expected more than 1 value per channel when training, "
                 f"got input size torch.Size({list(shape)})"
@@ -124,7 +178,7 @@ def slot_shape(chain: Chain, shapes: Sequence[Shape], slot: Slot) -> tuple[int, 
     channels = shapes[chain.inputs + slot.link].channels
     if slot.role == "weight" and isinstance(link.op, Conv):
         per_group = shapes[link.sources[0]].channels // link.op.groups
-        return channels, per_group, link.op.kernel, link.op.kernel
+        return channels, per_group, *both(link.op.kernel)
     return (channels,)
 
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ..chain import analysis
 from ..chain.call import Call
-from ..chain.ops import Activation, Chain, Conv, Gate, Gather, Link, Mean, Pool, Sum, Upsample
+from ..chain.ops import Activation, Chain, Conv, Gather, Link, Mean, Pool, Product, Resize, Sum
 from ..chain.shapes import Shape, channel_origins
 
 
@@ -224,7 +224,7 @@ def _wiring(
     return _Wiring(node_of, sources, [_as_runs(channels_of([value])) for value in outputs])
 
 
-_KINDS = {Sum: OpKind.SUM, Mean: OpKind.MEAN, Gate: OpKind.GATE, Upsample: OpKind.UPSAMPLE}
+_KINDS = {Sum: OpKind.SUM, Mean: OpKind.MEAN, Product: OpKind.GATE, Resize: OpKind.UPSAMPLE}
 
 
 def _describe_link(node: Node, link: Link, source: Shape) -> None:

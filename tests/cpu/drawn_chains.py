@@ -6,13 +6,13 @@ from sdc_kernels.chain.ops import (
     Activation,
     Chain,
     Conv,
-    Gate,
     Gather,
     Link,
     Mean,
     Pool,
+    Product,
+    Resize,
     Sum,
-    Upsample,
 )
 from sdc_kernels.chain.shapes import channel_origins, value_shapes
 
@@ -50,9 +50,9 @@ def random_link(rng, shapes, norms):
     elif kind == "pool":
         op = Pool(rng.choice(["avg", "max"]), kernel, stride, kernel // 2)
     elif kind == "other":
-        op = rng.choice([Mean(), Sum(), Upsample(2)])
+        op = rng.choice([Mean(), Sum(), Resize(2)])
     elif gates := [v for v in others if shapes[v][1:] == (channels, 1, 1)]:
-        op, sources = Gate(), (source, rng.choice(gates))
+        op, sources = Product(), (source, rng.choice(gates))
     elif same := [v for v in alike if shapes[v].channels == channels and rng.random() < 0.7]:
         op, sources = Sum(), (source, rng.choice(same))
     else:

@@ -14,9 +14,9 @@ from sdc_kernels.chain.ops import (
     Activation,
     Chain,
     Conv,
-    Gate,
     Link,
     Mean,
+    Product,
 )
 from sdc_kernels.cpu import costs, executor, schedule, slicing, windows
 from sdc_kernels.cpu.graph import OpKind
@@ -77,7 +77,7 @@ def test_a_gate_on_1x1_maps_ahead_of_a_stride(cpu_backend):
         Link(chains.depthwise(3), (0,)),
         Link(Mean(), (1,)),
         Link(Conv(3), (2,), None, Activation.SIGMOID),
-        Link(Gate(), (2, 3)),
+        Link(Product(), (2, 3)),
         Link(chains.depthwise(3, stride=2), (4,)),
     )
     assert_chain_matches(cpu_backend, Chain(1, links, (5,)), [(1, 3, 16, 16)])

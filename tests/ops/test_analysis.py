@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from sdc_kernels.chain import analysis, reference
 from sdc_kernels.chain.analysis import Lifetime, Window
 from sdc_kernels.chain.call import describe_call
-from sdc_kernels.chain.ops import Conv, Pool, Sum, Upsample
+from sdc_kernels.chain.ops import Conv, Pool, Resize, Sum
 from sdc_kernels.chain.shapes import Shape
 
 
@@ -25,7 +25,7 @@ def test_readers_and_lifetimes():
     [
         (Conv(4, 3, 2, "same"), Window(3, 2, 0, 1)),
         (Pool("max", 3, 2, 1), Window(3, 2, 1, 1)),
-        (Upsample(2), Window(2, 2, 0, 0)),
+        (Resize(2), Window(2, 2, 0, 0)),
         (Sum(), Window(1, 1, 0, 0)),
     ],
 )

@@ -8,7 +8,7 @@ from harness import LAYOUTS, assert_chain_matches
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdc_kernels.chain.ops import Activation, Conv, Mean, Norm, Pool, Sum, Upsample
+from sdc_kernels.chain.ops import Activation, Conv, Mean, Norm, Pool, Resize, Sum
 
 
 @pytest.mark.parametrize("norm", [BATCH, FIXED], ids=["train", "eval"])
@@ -33,7 +33,7 @@ OPS = [
     *(Pool(kind, k, s, k // 3) for kind in ("avg", "max") for k, s in ((3, 2), (2, 2), (3, 1))),
     Sum(),
     Mean(),
-    Upsample(2),
+    Resize(2),
 ]
 
 

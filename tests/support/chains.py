@@ -4,14 +4,14 @@ from sdc_kernels.chain.ops import (
     Activation,
     Chain,
     Conv,
-    Gate,
     Gather,
     Link,
     Mean,
     Norm,
     Pool,
+    Product,
+    Resize,
     Sum,
-    Upsample,
 )
 
 BATCH, FIXED = Norm(batch=True), Norm(batch=False)
@@ -87,7 +87,7 @@ def excited(channels, stride=1, norm=BATCH, activation=SILU):
         Link(Mean(), (2,)),
         Link(Conv(3, bias=True), (3,), None, activation),
         Link(Conv(wide, bias=True), (4,), None, Activation.SIGMOID),
-        Link(Gate(), (2, 5)),
+        Link(Product(), (2, 5)),
         Link(Conv(channels), (6,), norm),
     )
     return Chain(1, links, (7,))
@@ -97,7 +97,7 @@ def unet(channels, stride=1, norm=BATCH, activation=RELU):
     """Needs maps that the stride divides."""
     links = (
         Link(depthwise(channels, stride=stride), (0,), norm, activation),
-        Link(Upsample(stride), (1,)),
+        Link(Resize(stride), (1,)),
         Link(Gather(), (2, 0)),
         Link(Conv(4, bias=True), (3,)),
     )

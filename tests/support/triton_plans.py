@@ -15,7 +15,7 @@ from harness import random_operands
 from triton.backends.compiler import GPUTarget
 
 from sdc_kernels.chain.call import describe_call
-from sdc_kernels.chain.ops import Activation, Chain, Conv, Gate, Link, Mean, Pool, Upsample
+from sdc_kernels.chain.ops import Activation, Chain, Conv, Link, Mean, Pool, Product, Resize
 from sdc_kernels.gpu import executor, triton_private
 
 TARGETS = {
@@ -43,7 +43,7 @@ def launches(chain, size, dtype=torch.float32, layout=torch.contiguous_format, t
 
 def every_kernel(dtype):
     """An SdcBlock with large tiles, and the kernels that it does not use."""
-    gated = Chain(1, (Link(Mean(), (0,)), Link(Gate(), (0, 1))), (2,))
+    gated = Chain(1, (Link(Mean(), (0,)), Link(Product(), (0, 1))), (2,))
     return [
         *launches(chains.sdc(96, expansion=3), (128, 96, 16, 16), dtype),
         *launches(gated, (128, 96, 8, 8), dtype),
@@ -60,7 +60,7 @@ def every_option(dtype):
         Link(Conv(96, bias=True), (4,), BATCH, Activation.HARDSIGMOID),
         Link(Pool("max", 3, 1, 1), (5,)),
         Link(Pool("avg", 3, 1, 1), (6,)),
-        Link(Upsample(2), (7,), None, Activation.SIGMOID),
+        Link(Resize(2), (7,), None, Activation.SIGMOID),
     )
     return [
         *launches(Chain(1, links, (8,)), (32, 3, 56, 56), dtype, torch.channels_last),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from ...chain.ops import Activation, Conv, Gate, Gather, Norm, Sum
+from ...chain.ops import Activation, Conv, Gather, Norm, Product, Sum
 from ...chain.order import NCHW, NHWC, Order, order_from, order_of
 from ...chain.shapes import Shape
 from ...torch_private import hint_of
@@ -30,7 +30,7 @@ def _order_after(step: Step, given: Sequence[Order], is_open: bool) -> Order:
         weight = step.tensors["weight"]
         of_weight = NCHW if action.linear else order_from(weight.sizes or (), weight.strides)
         return _standard(NHWC in (first, of_weight))
-    if isinstance(action, Sum | Gate | Activation):
+    if isinstance(action, Sum | Product | Activation):
         return NCHW if is_open and action is not Activation.RELU6 else first
     if isinstance(action, Gather):
         return _standard(step.name != "getitem" and set(given) == {NHWC})

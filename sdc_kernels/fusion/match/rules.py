@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from ...chain.ops import Activation, Conv, Gate, Gather, Mean, Norm, Op, Pool, Sum, Upsample
+from ...chain.ops import Activation, Conv, Gather, Mean, Norm, Op, Pool, Product, Resize, Sum
 from ...chain.shapes import padding_of
 from ...runtime.statistics import Running
 from ...torch_private import LOG_USAGE, native_pad
@@ -180,7 +180,7 @@ def _interpolate(
     need(size is None and mode == "nearest" and align_corners is None and not antialias, reason)
     down, across = map(_setting, factors)
     need(down == across == int(down), reason)
-    return follow(Upsample(int(down)), input, pooled=False)
+    return follow(Resize(int(down)), input, pooled=False)
 
 
 def _add(input: Any, other: Step, *, inplace: bool = False) -> Found:
@@ -197,7 +197,7 @@ def _add(input: Any, other: Step, *, inplace: bool = False) -> Found:
 def _mul(input: Step, other: Step, *, inplace: bool = False) -> Found:
     if isinstance(input, Step) and input.pooled and not inplace:
         input, other = other, input
-    found = follow(Gate(), input, other, returns=input if inplace else None)
+    found = follow(Product(), input, other, returns=input if inplace else None)
     alike = input.hints and other.hints and input.hints[:2] == other.hints[:2]
     need(other.pooled and alike, "chains multiply only by a gate of shape (N, C, 1, 1)")
     return found

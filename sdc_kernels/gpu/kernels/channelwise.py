@@ -214,7 +214,7 @@ def gate_backward(
     CHANNELS: tl.constexpr,
     PIXELS: tl.constexpr,
 ) -> None:
-    """The gradient of a Gate's second source, given its first."""
+    """The gradient of a Product's second source, given its first."""
     index, live = channel_block(count, CHANNELS)
     channel = lookup(table, index, live)
     source_channel = lookup(source_table, index, live)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ...chain.analysis import pixel_count
-from ...chain.ops import Conv, Gate, Gather, Op
+from ...chain.ops import Conv, Gather, Op, Product
 from ..records import GemmJob, Gradient, PartStep, Transposed, WeightTotals
 from .channels import Strand
 from .gradients import GradientPlanner
@@ -43,7 +43,7 @@ class _BackwardPlanner(GradientPlanner):
             if value not in self.shares or not needs[value]:
                 continue
             link = self.link(value)
-            if isinstance(link.op, Gate):
+            if isinstance(link.op, Product):
                 self._gate(value, link.op, self.gradient(value))
             elif not isinstance(link.op, Conv):
                 self._channelwise(value, link.op, link.sources, self.gradient(value))
@@ -66,7 +66,7 @@ class _BackwardPlanner(GradientPlanner):
                 if self.call.value_needs_grad[origin]:
                     self.spread(gradient, positions, origin, channels, value, op)
 
-    def _gate(self, value: int, op: Gate, gradient: Gradient) -> None:
+    def _gate(self, value: int, op: Product, gradient: Gradient) -> None:
         needs, shape = self.call.value_needs_grad, self.geometry(value)
         strands = self.strands(self.link(value).sources)
         for positions, (maps, gate), (channels, gate_channels) in strands:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ...chain.analysis import pixel_count
-from ...chain.ops import Conv, Op, Pool, Role, Slot, Upsample
+from ...chain.ops import Conv, Op, Pool, Resize, Role, Slot
 from ...chain.shapes import slot_shape
 from ..records import Gradient, Maps, NormTotals, Sink, Tally, Value, WeightTotals
 from .launches import Buffer, Channels, Draft, Fresh
@@ -72,7 +72,7 @@ class GradientPlanner(Planner):
         link, shape = self.link(value), self.shapes[value]
         source = math.prod(self.shapes[link.sources[0]])
         grows = math.prod(shape) >= max(_WORTH_RECOMPUTING * source, self._largest / _SMALL)
-        return isinstance(link.op, Conv | Upsample) and grows and shape.height * shape.width > 1
+        return isinstance(link.op, Conv | Resize) and grows and shape.height * shape.width > 1
 
     def raw(self, value: int) -> Maps:
         if value not in self.raws:
@@ -161,7 +161,7 @@ class GradientPlanner(Planner):
         shape = geometry(self.shapes[source], self.shapes[value], op)
         read = gradient or self.shares.get(source)
         layout = any_channels_last(self._new_maps(source), *([read.maps] if read else []))
-        tile = self.tiling.channelwise(layout, windowed=isinstance(op, Pool | Upsample))
+        tile = self.tiling.channelwise(layout, windowed=isinstance(op, Pool | Resize))
         grid = self.tiling.grid(tile, len(channels), pixel_count(self.shapes[source]))
         winners = self.saved("winners", value, torch.int32) if op_name(op) == "max" else None
         self.launch(

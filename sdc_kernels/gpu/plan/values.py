@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...chain.analysis import Window, pixel_count, readers, slot_size, window_of
 from ...chain.call import Call
-from ...chain.ops import Conv, Gate, Link, Mean, Op, Pool, Role, Slot, Upsample
+from ...chain.ops import Conv, Link, Mean, Op, Pool, Product, Resize, Role, Slot
 from ...chain.shapes import Shape, channel_origins
 from ..records import (
     Geometry,
@@ -49,7 +49,7 @@ def op_name(op: Op | None) -> str:
     """The channelwise kernels' name for an op."""
     if isinstance(op, Pool):
         return op.kind
-    return type(op).__name__.lower() if isinstance(op, Gate | Mean | Upsample) else "sum"
+    return type(op).__name__.lower() if isinstance(op, Product | Mean | Resize) else "sum"
 
 
 def geometry(source: Shape, result: Shape, op: Op | None = None) -> Geometry:
@@ -142,7 +142,7 @@ class ValuePlanner:
                 # Whole planes are best, unless their rows are too odd for vectors.
                 layouts.append(width % 4 > 0 and count % 2 == 0 and count >= _LANES_OF_CHANNELS)
             else:
-                sources = link.sources[:1] if isinstance(link.op, Gate) else link.sources
+                sources = link.sources[:1] if isinstance(link.op, Product) else link.sources
                 layouts.append(all(layouts[source] for source in sources))
         return layouts
 

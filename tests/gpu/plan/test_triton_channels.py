@@ -5,7 +5,7 @@ from chains import BATCH, SILU, depthwise
 from harness import assert_chain_matches
 from triton_plans import on_triton
 
-from sdc_kernels.chain.ops import Chain, Conv, Gate, Gather, Link, Mean, Pool, Sum
+from sdc_kernels.chain.ops import Chain, Conv, Gather, Link, Mean, Pool, Product, Sum
 
 READERS = {
     "depthwise": Link(depthwise(6, stride=2, multiplier=2), (3,), BATCH),
@@ -35,6 +35,6 @@ def test_gate_reads_gathers(backend):
         Link(Mean(), (0,), None, SILU),
         Link(Gather((3, 0, 2)), (1, 1)),
         Link(Gather((1, 2, 0)), (0,)),
-        Link(Gate(), (3, 2), BATCH),
+        Link(Product(), (3, 2), BATCH),
     )
     assert_chain_matches(backend, Chain(1, links, (4,)), [(4, 3, 4, 5)])
