@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..chain.call import Call, autocast_dtype, checked_call, describe_call, is_channels_last
-from ..chain.ops import Activation, Chain, Link, Norm, Op
+from ..chain.ops import Activation, Affine, Chain, Link, Norm, Op
 from ..chain.shapes import Shape
 from ..torch_private import hint_of, unknown_size
 from .backends import (
@@ -31,7 +31,7 @@ from .backends import (
 )
 from .trial.verdicts import after_trial
 
-_CLASSES = {cls.__name__: cls for cls in (Chain, Link, Norm, *typing.get_args(Op))}
+_CLASSES = {cls.__name__: cls for cls in (Chain, Link, Norm, Affine, *typing.get_args(Op))}
 
 
 def encode(chain: Chain) -> str:
@@ -46,7 +46,7 @@ def decode(text: str) -> Chain:
     def part(entry: dict[str, list[Any]]) -> Any:
         ((name, fields),) = entry.items()
         if name == "Link":
-            fields[-1] = Activation(fields[-1])
+            fields[-2] = Activation(fields[-2])
         return _CLASSES[name](*(tuple(f) if isinstance(f, list) else f for f in fields))
 
     return json.loads(text, object_hook=part)

@@ -9,16 +9,21 @@ import torch
 from torch import Tensor
 
 from ..chain.call import Call, autocast_dtype, checked_call, is_channels_last, remember
-from ..chain.ops import Chain, Conv, Role
+from ..chain.ops import Affine, Chain, Conv, Norm, Role
 
 
-def _fold_norm(tensors: dict[Role, Tensor], eps: float) -> list[Tensor]:
-    """The weight and bias of one conv that equals a conv and its fixed norm."""
+def _fold_norm(norm: Norm | Affine, tensors: dict[Role, Tensor]) -> list[Tensor]:
+    """The weight and bias of one conv that equals a conv and its fixed norm or affine."""
     exact = {role: tensor.double() for role, tensor in tensors.items()}
-    scale = exact.get("scale", 1.0) * torch.rsqrt(exact["variance"] + eps)
-    bias = (exact.get("bias", 0.0) - exact["mean"]) * scale + exact.get("shift", 0.0)
-    weight = exact["weight"] * scale.view(-1, 1, 1, 1)
-    return [tensor.to(tensors["weight"].dtype).contiguous() for tensor in (weight, bias)]
+    weight = exact["weight"]
+    scale = exact.get("scale", weight.new_ones(len(weight)))
+    if isinstance(norm, Affine):
+        scale, shift = scale * norm.factor, exact.get("shift", 0.0) + norm.offset
+    else:
+        scale, shift = scale * torch.rsqrt(exact["variance"] + norm.eps), exact.get("shift", 0.0)
+    bias = (exact.get("bias", 0.0) - exact.get("mean", 0.0)) * scale + shift
+    folded = weight * scale.view(-1, 1, 1, 1), bias
+    return [tensor.to(tensors["weight"].dtype).contiguous() for tensor in folded]
 
 
 class FrozenChain:
@@ -31,8 +36,8 @@ class FrozenChain:
             own = {role: next(given).detach() for role in link.roles}
             if isinstance(link.op, Conv) and link.op.linear and own["weight"].dim() == 2:
                 own["weight"] = own["weight"][:, :, None, None]
-            if isinstance(link.op, Conv) and link.norm and not link.norm.batch:
-                self.tensors += _fold_norm(own, link.norm.eps)
+            if isinstance(link.op, Conv) and link.norm and not link.takes_statistics:
+                self.tensors += _fold_norm(link.norm, own)
                 op = dataclasses.replace(link.op, bias=True)
                 link = dataclasses.replace(link, op=op, norm=None)
             else:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import fx
 
 from ...chain.ops import Activation, Conv, Gather, Mean, Norm, Op, Pool, Product, Resize, Sum
-from ...chain.shapes import padding_of
+from ...chain.shapes import Shape, slides_of
 from ...runtime.statistics import Running
 from ...torch_private import LOG_USAGE, native_pad
 from . import views
@@ -230,7 +230,7 @@ def _permute_channels(x: Step, index: Step, groups: int | None, order: str) -> F
 
 
 _RULES: dict[str, Callable[..., Found]] = {
-    **{a.name.lower(): functools.partial(_activate, a) for a in Activation if a},
+    **{a.name.lower(): functools.partial(_activate, a) for a in Activation if 0 < a < 7},
     "relu_": functools.partial(_activate, Activation.RELU, inplace=True),
     "sigmoid_": functools.partial(_activate, Activation.SIGMOID, inplace=True),
     "hardtanh": _hardtanh,
@@ -300,9 +300,10 @@ def _take_padding(
     if all(type(side) is int and side == pad[0] >= 0 for side in pad):
         op = dataclasses.replace(op, padding=pad[0])
     else:
-        op, (_, _, height, width) = dataclasses.replace(op, padding="same"), input.sizes or ()
+        op = dataclasses.replace(op, padding="same")
+        down, across = slides_of(op, Shape(*input.sizes or ()))
         sides = [side.number if isinstance(side, Step) else side for side in pad]
-        need(all(map(views.always_equal, sides, padding_of(op, width) + padding_of(op, height))))
+        need(all(map(views.always_equal, sides, across[3:] + down[3:])))
     return {"action": op, "sources": (input,)}
 
 
