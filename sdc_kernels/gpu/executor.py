@@ -11,6 +11,8 @@ from torch import Tensor
 
 from ..chain.analysis import slot_size, trains_fixed_statistics
 from ..chain.call import Call, is_channels_last
+from ..chain.ops import Product
+from .coverage import lacks
 from .plan.backward import BackwardPlan, plan_backward
 from .plan.forward import plan_forward
 from .plan.interpreter_tiling import InterpreterTiling
@@ -76,6 +78,11 @@ def _device_problem(device: torch.device) -> str | None:
 def _call_problem(call: Call) -> str | None:
     if others := {*call.dtypes, *call.tensor_dtypes} - _DTYPES:
         return f"there are no kernels for {others.pop()}"
+    for link in call.chain.links:
+        if problem := lacks(link.op) or lacks(link.activation) or (link.norm and lacks(link.norm)):
+            return problem
+        if isinstance(link.op, Product) and call.shapes[link.sources[1]][2:] != (1, 1):
+            return "Triton has no kernel for a product of two maps"
     if trains_fixed_statistics(call):
         return "a norm's mean or variance needs a gradient"
     sizes = [max(n, c) * h * w for n, c, h, w in call.shapes]

@@ -11,8 +11,6 @@ still missing then read as None. A tuple of only constants has its final type fr
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..chain.analysis import Window
-
 Path = tuple[int, ...]
 """Where an argument is: its index among a launch's arguments, then in each tuple around it."""
 
@@ -40,6 +38,13 @@ class MapLayout(NamedTuple):
 
 class NamedActivation(NamedTuple):
     name: str
+
+
+class Window(NamedTuple):
+    kernel: int = 1
+    stride: int = 1
+    pad_top: int = 0
+    pad_left: int = 0
 
 
 class Cell(NamedTuple):

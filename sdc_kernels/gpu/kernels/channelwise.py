@@ -76,14 +76,14 @@ def channelwise_forward(
             z, winner = _pool(sources[0], Affine(*factors[0]), origin, shape, OP)
             store(winners, at, winner)
         else:
-            if OP == "upsample":
+            if OP == "resize":
                 y = pixel // shape.out_width // shape.window.stride
                 pixel = y * shape.width + pixel % shape.out_width // shape.window.stride
             origin = Site(channels[0], image, pixel, shape.area, mask)
             z = read(sources[0], Affine(*factors[0]), origin)
             for j in tl.static_range(1, length(sources)):
                 own = Affine(*factors[j])
-                if OP == "gate":
+                if OP == "product":
                     z *= read(sources[j], own, Site(channels[j], image, 0, 1, mask))
                 else:
                     z += read(sources[j], own, Site(channels[j], image, pixel, shape.area, mask))
@@ -104,10 +104,10 @@ def _spread(
     """What a tile of input pixels gets from the outputs that read it."""
     TAPS: tl.constexpr = shape.window.kernel * shape.window.kernel
     channel, image, pixel, _, mask = at
-    if OP == "avg" or OP == "max" or OP == "upsample":
+    if OP == "avg" or OP == "max" or OP == "resize":
         g = tl.full(mask.shape, 0.0, tl.float32)
         for tap in range(TAPS):
-            if OP == "upsample":
+            if OP == "resize":
                 down, across = tap_offsets(tap, shape.window)
                 y = pixel // shape.width * shape.window.stride + down
                 x = pixel % shape.width * shape.window.stride + across

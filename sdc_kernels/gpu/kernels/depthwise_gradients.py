@@ -7,7 +7,6 @@ of them to which output is then known at compile time.
 import triton
 import triton.language as tl
 
-from ...chain.analysis import Window
 from ..records import (
     Cell,
     Geometry,
@@ -18,6 +17,7 @@ from ..records import (
     Transposed,
     Value,
     WeightTotals,
+    Window,
 )
 from .cells import (
     Cells,

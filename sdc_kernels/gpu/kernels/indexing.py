@@ -5,8 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ...chain.analysis import Window
-from ..records import Geometry, Maps
+from ..records import Geometry, Maps, Window
 from .optional import given
 
 

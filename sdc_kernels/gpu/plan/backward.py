@@ -9,6 +9,7 @@ import torch
 
 from ...chain.analysis import pixel_count
 from ...chain.ops import Conv, Gather, Op, Product
+from ...chain.shapes import taps_of
 from ..records import GemmJob, Gradient, PartStep, Transposed, WeightTotals
 from .channels import Strand
 from .gradients import GradientPlanner
@@ -177,7 +178,7 @@ class _BackwardPlanner(GradientPlanner):
         if gradient.raw and gradient.raw.data is None:
             gradient, product = gradient._replace(raw=None), self.product(value)[0]
         maps = gradient.maps, *self.stored_sources(value)
-        shape, grouping, taps = self.geometry(value), self.grouping(value, op, *maps), op.kernel**2
+        shape, grouping, taps = self.geometry(value), self.grouping(value, op, *maps), taps_of(op)
         strands = self.strands(self.link(value).sources)
         itemsize = self.vector_itemsize(value, op, *maps)
         widths = [self.gemm_source(strand, op, grouping, None).width for strand in strands]

@@ -38,8 +38,7 @@ class _ForwardPlanner(Planner):
 
     def _add_link(self, value: int, raw: Maps) -> None:
         self.raws[value] = raw
-        norm = self.link(value).norm
-        tally = bool(norm and norm.batch)
+        tally = self.link(value).takes_statistics
         if raw.data is not None or tally:
             self.compute(value, raw, tally, self.setting.saved.get(("winners", value)))
 

@@ -99,8 +99,8 @@ class GradientPlanner(Planner):
         return Buffer(dtype, math.prod(shape), self.add_fresh(Fresh(shape, dtype)))
 
     def _needs_sums(self, value: int) -> bool:
-        norm = self.link(value).norm
-        return bool(norm and norm.batch) or any(self.wants(value, role) for role in _SUMMED)
+        batch = self.link(value).takes_statistics
+        return batch or any(self.wants(value, role) for role in _SUMMED)
 
     def _value_to_settle(self, value: int) -> Value | None:
         if value < self.chain.inputs:
@@ -203,7 +203,7 @@ class GradientPlanner(Planner):
         sink.argument = sink.argument._replace(
             maps=maps if stores else None, value=settled, sums=sums
         )
-        batch = link.norm and link.norm.batch
+        batch = link.takes_statistics
         terms = Buffer(torch.float32, 2 * maps.channels) if batch else None
         gradient = Gradient(maps, norm, self.raw(value) if batch else None, terms)
         if sums:

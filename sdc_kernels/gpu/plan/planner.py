@@ -9,6 +9,7 @@ import torch
 
 from ...chain.analysis import pixel_count
 from ...chain.ops import Conv, Mean, Op, Pool
+from ...chain.shapes import taps_of
 from ..records import (
     Cell,
     GemmSource,
@@ -52,7 +53,7 @@ class Planner(ValuePlanner):
             return GemmSource(value, grouping.inputs, None, None)
         width, *tables = channels.by_group(strand, grouping.groups, grouping.inputs)
         runs = None
-        if isinstance(grouping.inputs, Channels) and op.kernel == 1:
+        if isinstance(grouping.inputs, Channels) and taps_of(op) == 1:
             runs = Runs(channels.run_length(tables[0], Channels(width).divisor))
         on_device = (channels.on_device(tuple(table), self.call.device) for table in tables)
         return GemmSource(value, width, next(on_device), next(on_device), runs)
@@ -74,7 +75,7 @@ class Planner(ValuePlanner):
             for strand in self.strands(self.link(value).sources)
         )
         itemsize = self.vector_itemsize(value, op, *maps)
-        depth = max(source.width for source in sources) * op.kernel**2
+        depth = max(source.width for source in sources) * taps_of(op)
         tile = self.tiling.over_channels(grouping.outputs, depth, itemsize)
         tensors = self.tensor(value, "weight"), self.tensor(value, "bias")
         steps = tile.steps(self.dot_math(value, op), depth)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...chain.analysis import Window, pixel_count, readers, slot_size, window_of
+from ...chain.analysis import pixel_count, readers, slot_size
 from ...chain.call import Call
-from ...chain.ops import Conv, Link, Mean, Op, Pool, Product, Resize, Role, Slot
-from ...chain.shapes import Shape, channel_origins
+from ...chain.ops import Conv, Link, Mean, Norm, Op, Pool, Product, Resize, Role, Slot
+from ...chain.shapes import Shape, both, channel_origins, slides_of, taps_of
 from ..records import (
     Geometry,
     Grouping,
@@ -24,6 +24,7 @@ from ..records import (
     PartStep,
     Tally,
     Value,
+    Window,
 )
 from . import channels
 from .channels import Strand
@@ -40,8 +41,8 @@ def is_depthwise(op: Op, source: Shape) -> bool:
     return (
         isinstance(op, Conv)
         and op.groups == source.channels
-        and op.kernel <= LARGEST_DEPTHWISE_KERNEL
-        and op.stride <= LARGEST_DEPTHWISE_STRIDE
+        and max(both(op.kernel)) <= LARGEST_DEPTHWISE_KERNEL
+        and max(both(op.stride)) <= LARGEST_DEPTHWISE_STRIDE
     )
 
 
@@ -53,7 +54,12 @@ def op_name(op: Op | None) -> str:
 
 
 def geometry(source: Shape, result: Shape, op: Op | None = None) -> Geometry:
-    window = window_of(op, source) if op else Window()
+    window = Window()
+    if isinstance(op, Resize):
+        window = Window(*[result.height // source.height] * 2)
+    elif op:
+        down, across = slides_of(op, source)
+        window = Window(down.kernel, down.stride, down.before, across.before)
     # Only a tile that reads its own pixels can load vectors.
     area = Area if window == Window() else int
     return Geometry(
@@ -196,7 +202,7 @@ class ValuePlanner:
 
     def normalizer(self, value: int) -> Normalizer | None:
         norm = self.link(value).norm
-        if norm is None:
+        if not isinstance(norm, Norm):
             return None
         mean, variance = self.tensor(value, "mean"), self.tensor(value, "variance")
         correction = 1.0
@@ -217,7 +223,7 @@ class ValuePlanner:
         if value < self.chain.inputs:
             return True
         link = self.link(value)
-        if link.norm and link.norm.batch:
+        if link.takes_statistics:
             return False
         return not (self.call.value_needs_grad[value] and (link.norm or link.activation))
 
@@ -266,7 +272,7 @@ class ValuePlanner:
         op, source = self.link(value).op, self.shapes[self.link(value).sources[0]]
         if not isinstance(op, Conv) or is_depthwise(op, source):
             return False
-        return (op.kernel, op.stride) == (1, 1) and self.shapes[value][2:] == source[2:]
+        return self.geometry(value).window == Window()
 
     def can_host_product(self, value: int) -> bool:
         """Whether it is a depthwise conv whose kernels can make a 1x1 conv's tiles on the way."""
@@ -274,7 +280,7 @@ class ValuePlanner:
         count = self.shapes[source].channels
         return (
             isinstance(op, Conv)
-            and (op.kernel, op.groups, op.channels) == (3, count, count)
+            and (taps_of(op), op.groups, op.channels) == (9, count, count)
             and fills_rows(self.geometry(value))
             and not self.channels_last[source]
         )
