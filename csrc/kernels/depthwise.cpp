@@ -1,5 +1,5 @@
-// Ops that slide over each channel on its own, through a packed copy of it: depthwise convs, pools
-// and upsampling.
+// Ops that slide over each channel on its own, through a packed copy of it: depthwise convs and
+// pools.
 #include <cmath>
 
 #include "kernels/depthwise_rows.h"
@@ -57,10 +57,9 @@ class DepthwiseShare {
         packed_winners_(packed_.from(at_once_)),
         values_{.first = packed_winners_[at_once_], .pitch = sweep.most_pixels | 1},
         value_grads_(values_.from(at_once_)) {
-    // An average and upsampling are convs with one constant weight.
-    const float weight = node_.op == OpKind::kAverage ? 1.f / node_.taps() : 1.f;
+    // An average is a conv with one constant weight.
     if (node_.weight < 0)
-      std::fill_n(taps_, node_.taps(), weight);
+      std::fill_n(taps_, node_.taps(), 1.f / node_.taps());
   }
 
   void forward() {
@@ -209,8 +208,8 @@ class DepthwiseShare {
     const Stencil& stencil = sweep_.stencil;
     return {.phase = phase,
             .cells = cells,
-            .cell_step = stencil.transposed ? 1 : stencil.stride,
-            .pixel_step = stencil.transposed ? stencil.stride : 1};
+            .cell_step = stencil.transposed ? 1 : stencil.across.stride,
+            .pixel_step = stencil.transposed ? stencil.across.stride : 1};
   }
 
   // A channel's weights, in the order of a phase's taps.
@@ -244,7 +243,7 @@ class DepthwiseShare {
 
   const Packing* padded_ = nullptr;  // Whose padding the scratch holds.
   int padded_rows_ = 0;
-  float taps_[kMaxKernel * kMaxKernel];
+  float taps_[kMaxTaps];
 };
 
 }  // namespace

@@ -70,9 +70,10 @@ class BandShare : public bands::ConvGrids {
   // Calls body(stride, has_spare_lanes) with constants.
   template <class Body>
   void specialise(Body body) const {
-    dispatch<2, 2>(node.stride - 1, has_spare_lanes, [&](auto stride_less_one, auto is_masked) {
-      body(std::integral_constant<int, stride_less_one + 1>{}, is_masked);
-    });
+    dispatch<2, 2>(node.down.stride - 1, has_spare_lanes,
+                   [&](auto stride_less_one, auto is_masked) {
+                     body(std::integral_constant<int, stride_less_one + 1>{}, is_masked);
+                   });
   }
 
  private:

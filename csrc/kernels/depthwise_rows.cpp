@@ -31,8 +31,8 @@ SDC_INLINE void add_segment(const Vec* cells, const float* taps, Vec (&sums)[Set
 
 // N pixels of each row, from column `first`.
 template <int Taps, int Step, int N>
-void filter_columns(const PackedPhase& packed, int first, const float* taps, Vec* results,
-                    bool accumulate, Prefetches& prefetches) {
+void filter_columns(const PackedPhase& packed, Range group, int first, const float* taps,
+                    Vec* results, bool accumulate, Prefetches& prefetches) {
   // A few pixels have too few sums to fill the pipelines, so alternate taps get their own.
   constexpr int kSets = 2 * N <= kWidest && Taps > 1 ? 2 : 1;
   const Phase& phase = packed.phase;
@@ -40,7 +40,6 @@ void filter_columns(const PackedPhase& packed, int first, const float* taps, Vec
   const int* const starts = phase.cells.data();
   const int* const places = phase.pixels.data();
   const int* const tap_cells = phase.tap_cells.data();
-  const int64_t tap_count = phase.tap_cells.size();
   const int64_t pixels = phase.pixels.size();
   const int64_t width = phase.width;
   const int64_t pixel_step = packed.pixel_step;
@@ -49,7 +48,7 @@ void filter_columns(const PackedPhase& packed, int first, const float* taps, Vec
     Vec sums[kSets][N];
     repeat<kSets * N>([&](int i) SDC_INLINE_LAMBDA { sums[i / N][i % N] = Vec{}; });
     const Vec* const corner = cells + starts[pixel];
-    for (int64_t tap = 0; tap < tap_count; tap += Taps)
+    for (int64_t tap = group.begin; tap < group.end; tap += Taps)
       add_segment<Taps, Step>(opaque(corner + tap_cells[tap]), taps + tap, sums);
     prefetch_next<N * Step * Step>(ahead.first);
     prefetch_next<N>(ahead.second);
@@ -153,25 +152,32 @@ void filter_rows(const PackedPhase& packed, const float* taps, Vec* results, boo
   // Pixels that lie further apart share few cells, and go one by one.
   const bool is_near = packed.cell_step <= 2;
   const int step_index = is_near ? packed.cell_step - 1 : 0;
-  const auto* by_width = &kFilters[(packed.phase.segment * 2 + step_index) * kWidest];
-  const auto filter = [&](Range columns) {
-    by_width[columns.size() - 1](packed, columns.begin, taps, results, accumulate, ahead);
-  };
-  if (is_near) {
-    in_even_parts(packed.phase.width, kWidest, filter);
-  } else {
-    in_even_parts(packed.phase.width, 1, filter);
+  for (const TapGroup& group : packed.phase.groups) {
+    const auto* by_width = &kFilters[(group.segment * 2 + step_index) * kWidest];
+    const bool adds = accumulate || group.taps.begin > 0;
+    // The first group does the prefetching.
+    Prefetches at_hand{.first = packed.cells, .second = results};
+    const auto filter = [&](Range columns) {
+      by_width[columns.size() - 1](packed, group.taps, columns.begin, taps, results, adds,
+                                   group.taps.begin ? at_hand : ahead);
+    };
+    if (is_near) {
+      in_even_parts(packed.phase.width, kWidest, filter);
+    } else {
+      in_even_parts(packed.phase.width, 1, filter);
+    }
   }
 }
 
 void add_tap_gradients(const PackedPhase& packed, const Vec* values, float* weight_grads,
                        Prefetches ahead) {
-  const Phase& phase = packed.phase;
-  const int taps = kSegments[phase.segment];
-  in_even_parts(int(phase.tap_cells.size()) / taps, most_runs(taps), [&](Range runs) {
-    kTapGradients[phase.segment * kMostRuns + runs.size() - 1](packed, runs.begin * taps, values,
-                                                               weight_grads, ahead);
-  });
+  for (const TapGroup& group : packed.phase.groups) {
+    const int taps = kSegments[group.segment];
+    in_even_parts(group.taps.size() / taps, most_runs(taps), [&](Range runs) {
+      kTapGradients[group.segment * kMostRuns + runs.size() - 1](
+          packed, group.taps.begin + runs.begin * taps, values, weight_grads, ahead);
+    });
+  }
 }
 
 }  // namespace sdc

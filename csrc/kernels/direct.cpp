@@ -84,7 +84,7 @@ class DirectPatch {
                                                 .taps = filters_[0].taps,
                                                 .finish = clamp,
                                                 .width = width_};
-    if (conv(0).stride == 1) {
+    if (conv(0).down.stride == 1) {
       rows_forward<1>(first_, rows, channel);
     } else {
       rows_forward<2>(first_, rows, channel);
@@ -124,7 +124,7 @@ class DirectPatch {
         .output_grad = output(0),
         .taps = filters_[0].taps,
         .width = width_};
-    if (conv(0).stride == 1) {
+    if (conv(0).down.stride == 1) {
       rows_backward<1>(first_, rows_, channel, filters_[0].weight_grads);
     } else {
       rows_backward<2>(first_, rows_, channel, filters_[0].weight_grads);
@@ -161,7 +161,7 @@ class DirectPatch {
   int64_t position(int value, int row) const {
     const Grid& grid = graph_.nodes[value].grid;
     const int height = first_.coarse.height;
-    const int stride = value ? 1 : conv(0).stride;
+    const int stride = value ? 1 : conv(0).down.stride;
     return (int64_t{row / height} * grid.height + row % height * stride) * grid.width;
   }
 

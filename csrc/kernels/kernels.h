@@ -14,6 +14,8 @@ void depthwise_forward(const Worker& worker, int node);
 void depthwise_backward(const Worker& worker, int node);
 void depthwise3x3_forward(const Worker& worker, int node);
 void depthwise3x3_backward(const Worker& worker, int node);
+void standardise_forward(const Worker& worker, int node);
+void standardise_backward(const Worker& worker, int node);
 void planewise_forward(const Worker& worker, int node);
 void planewise_backward(const Worker& worker, int node);
 

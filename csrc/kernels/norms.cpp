@@ -13,31 +13,35 @@ float* coefficients(const CallState& call, Coefficient which, int node) {
          call.plan.nodes[node].first_channel;
 }
 
-// What a node is normalised by, whether given or measured.
+// What a node is normalised by, whether given or measured. A bare affine has mean 0 and
+// variance 1.
 struct NormStatistics {
   const float* mean;
   const float* variance;
   float to_biased;
   float eps;
+  float factor;
 
   float inverse_deviation(int channel) const {
-    return 1 / std::sqrt(variance[channel] * to_biased + eps);
+    return factor / std::sqrt(variance[channel] * to_biased + eps);
   }
 };
 
 NormStatistics statistics_of(const CallState& call, int index) {
   const Node& node = call.plan.graph.nodes[index];
   if (!node.takes_statistics()) {
-    return {.mean = call.tensor(node.mean),
-            .variance = call.tensor(node.variance),
+    return {.mean = node.mean < 0 ? call.zeros : call.tensor(node.mean),
+            .variance = node.mean < 0 ? call.ones : call.tensor(node.variance),
             .to_biased = 1,
-            .eps = node.eps};
+            .eps = node.eps,
+            .factor = node.factor};
   }
   const float* means = call.arguments.statistics + call.plan.nodes[index].first_statistic;
   return {.mean = means,
           .variance = means + call.plan.statistics,
           .to_biased = float(1 - 1 / call.samples(node)),
-          .eps = node.eps};
+          .eps = node.eps,
+          .factor = 1};
 }
 
 }  // namespace
@@ -52,11 +56,12 @@ void set_affine(const CallState& call, int index, Range channels) {
   float* __restrict scale = coefficients(call, kScale, index);
   float* __restrict shift = coefficients(call, kShift, index);
   float* __restrict center = coefficients(call, kCenter, index);
+  const float offset = node.offset;
 #pragma omp simd
   for (int c = channels.begin; c < channels.end; ++c) {
     scale[c] = gamma[c] * statistics.inverse_deviation(c);
     center[c] = statistics.mean[c] - bias[c];
-    shift[c] = beta[c] - center[c] * scale[c];
+    shift[c] = beta[c] + offset - center[c] * scale[c];
   }
 }
 

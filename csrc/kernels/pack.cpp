@@ -61,6 +61,7 @@ SDC_INLINE void copy_activated(const Worker& worker, ChannelRun run, const Chann
   const float* scales = affine.scale + run.channel;
   const float* shifts = affine.shift + run.channel;
   const Rows planes = worker.planes(run);
+  const Vec alpha = splat(worker.node(run.value).alpha);
   const bool has_spare_lanes = !worker.live(run.value).all;
   const uint16_t* live = worker.live(run.value).lanes.data();
   const auto copy = [&](auto activation, auto is_masked) SDC_INLINE_LAMBDA {
@@ -73,7 +74,7 @@ SDC_INLINE void copy_activated(const Worker& worker, ChannelRun run, const Chann
       const Vec shift = splat(shifts[i]);
       destination(i, [=](int64_t p) SDC_INLINE_LAMBDA {
         __builtin_prefetch(raw + ahead + p);
-        return masked<kMasked>(live, p, activate<kActivation>(raw[p] * scale + shift), fill);
+        return masked<kMasked>(live, p, activate<kActivation>(raw[p] * scale + shift, alpha), fill);
       });
     }
   };

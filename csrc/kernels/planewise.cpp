@@ -1,6 +1,9 @@
-// Ops without a sliding kernel: sums, means, gates, and the change from one tile size to another.
+// Ops without a sliding kernel: sums, products, means, gates and resampling.
+#include <functional>
+
 #include "kernels/kernels.h"
 #include "kernels/pack.h"
+#include "kernels/resample.h"
 #include "kernels/sums.h"
 
 namespace sdc {
@@ -27,14 +30,7 @@ SDC_INLINE Vec sum_over(int count, Term term) {
   return count % 2 ? even + odd + term(count - 1) : even + odd;
 }
 
-void retile(const std::vector<int>& table, const Vec* from, Vec* to) {
-  const float* source = reinterpret_cast<const float*>(from);
-  float* target = reinterpret_cast<float*>(to);
-  for (size_t i = 0; i < table.size(); ++i)
-    target[i] = table[i] < 0 ? 0 : source[table[i]];
-}
-
-// A few channels of a node over one patch. But for a sum's, a patch is one block.
+// A few channels of a node over one patch. Unless the node goes by pixel, a patch is one block.
 struct PlanewisePatch {
   const Worker& worker;
   const Node& node;
@@ -45,17 +41,20 @@ struct PlanewisePatch {
   bool is_first;  // Among this worker's patches.
   Rows scratch;
   Rows source_grads;  // More scratch.
+  Vec* spare_row;
 
   void forward() const {
     const Rows results = worker.planes(outputs, positions);
     if (node.op == OpKind::kSum) {
       sum_forward(results);
+    } else if (node.op == OpKind::kProduct) {
+      product_forward(results);
     } else if (node.op == OpKind::kGate) {
       gate_forward();
     } else if (node.op == OpKind::kMean) {
       mean_forward(results);
     } else {
-      retile_forward(results);
+      resample_forward(results);
     }
     take_results(worker, outputs, positions, is_first);
   }
@@ -68,10 +67,12 @@ struct PlanewisePatch {
     const Rows grads = view_gradients(worker, outputs, positions, scratch);
     if (node.op == OpKind::kSum) {
       sum_backward(grads);
+    } else if (node.op == OpKind::kProduct) {
+      product_backward(grads);
     } else if (node.op == OpKind::kMean) {
       mean_backward(grads);
     } else {
-      retile_backward(grads);
+      resample_backward(grads);
     }
   }
 
@@ -84,21 +85,22 @@ struct PlanewisePatch {
     for (int operand = 1; operand < operands; ++operand) {
       const Rows to = operand + 1 == operands ? results : earlier;
       for_each_run_of(operand, [&](ChannelRun run, int at) {
-        add_rows(earlier.from(at), view_values(worker, run, positions, scratch), to.from(at),
-                 run.size, node.uncached && operand + 1 == operands);
+        combine(std::plus{}, earlier.from(at), view_values(worker, run, positions, scratch),
+                to.from(at), run.size, node.uncached && operand + 1 == operands);
       });
     }
   }
 
-  void add_rows(Rows first, Rows second, Rows to, int count, bool uncached) const {
+  template <class Operator>
+  void combine(Operator op, Rows first, Rows second, Rows to, int count, bool uncached) const {
     const int pixels = positions.size();
     for (int i = 0; i < count; ++i) {
       const Vec* a = first[i];
       const Vec* b = second[i];
-      Vec* sum = to[i];
+      Vec* result = to[i];
       for (int p = 0; p < pixels; ++p) {
         __builtin_prefetch(b + p + pixels);
-        store(sum + p, a[p] + b[p], uncached);
+        store(result + p, op(a[p], b[p]), uncached);
       }
     }
   }
@@ -110,6 +112,28 @@ struct PlanewisePatch {
         if (worker.plan.nodes[run.value].gradient.shared_with != outputs.value)
           pass_back(worker, run, positions, grads.from(at));
       });
+  }
+
+  void product_forward(Rows results) const {
+    read_operand(0, positions, source_grads);
+    for_each_run_of(1, [&](ChannelRun run, int at) {
+      combine(std::multiplies{}, source_grads.from(at),
+              view_values(worker, run, positions, scratch), results.from(at), run.size,
+              node.uncached);
+    });
+  }
+
+  void product_backward(Rows grads) const {
+    for (int operand : {0, 1}) {
+      if (!needs_grad(operand))
+        continue;
+      for_each_run_of(1 - operand, [&](ChannelRun run, int at) {
+        const Rows to = source_grads.from(at);
+        combine(std::multiplies{}, grads.from(at), view_values(worker, run, positions, to), to,
+                run.size, /*uncached=*/false);
+      });
+      pass_back_to(operand, positions, source_grads);
+    }
   }
 
   // Calls body(positions) over the source's block. Short pieces stay in L1, and keep rounding from
@@ -202,16 +226,27 @@ struct PlanewisePatch {
     in_pieces([&](Range piece) { pass_back_to(0, piece, source_grads); });
   }
 
-  void retile_forward(Rows results) const {
-    read_operand(0, source_positions, scratch);
-    for (int i = 0; i < outputs.size; ++i)
-      retile(worker.plan.nodes[outputs.value].forward_retiling, scratch[i], results[i]);
+  void resample_forward(Rows results) const {
+    const Resampling& resampling = worker.plan.nodes[outputs.value].forward_resampling;
+    for_each_run_of(0, [&](ChannelRun run, int at) {
+      const Rows values = view_values(worker, run, source_positions, scratch);
+      for (int i = 0; i < run.size; ++i)
+        resample(resampling, values[i], results[at + i], spare_row);
+    });
   }
 
-  void retile_backward(Rows grads) const {
+  void resample_backward(Rows grads) const {
+    const Resampling& resampling = worker.plan.nodes[outputs.value].backward_resampling;
     for (int i = 0; i < outputs.size; ++i)
-      retile(worker.plan.nodes[outputs.value].backward_retiling, grads[i], source_grads[i]);
+      resample(resampling, grads[i], source_grads[i], spare_row);
     pass_back_to(0, source_positions, source_grads);
+  }
+
+  bool needs_grad(int operand) const {
+    bool needed = false;
+    for_each_run_of(operand,
+                    [&](ChannelRun run, int) { needed |= worker.node(run.value).needs_grad; });
+    return needed;
   }
 
   // Calls body(run, index among the outputs) for these channels of one operand.
@@ -247,10 +282,10 @@ void for_each_patch(const Worker& worker, int index, Body body) {
   const Sweep& sweep = *worker.plan.nodes[index].forward_sweep;
   const std::vector<Patch>& patches = worker.own_patches(index, sweep);
   const Range channels = worker.own_channels(index, worker.sliced(index, node.channels));
-  // A sum's sweep counts positions, and those of the other ops count blocks.
-  const bool sum = node.op == OpKind::kSum;
-  const int pixels = sum ? 1 : node.grid.pixels();
-  const int source_pixels = sum ? 1 : worker.plan.graph.source_grid(node).pixels();
+  // The sweep counts positions or blocks.
+  const bool by_pixel = node.goes_by_pixel();
+  const int pixels = by_pixel ? 1 : node.grid.pixels();
+  const int source_pixels = by_pixel ? 1 : worker.plan.graph.source_grid(node).pixels();
   const int longest = sweep.most_pixels * std::max(pixels, source_pixels);
   const int at_once = std::clamp(kPlanewiseVectors / longest, 1, kPlanewiseChannels);
   const Rows scratch = worker.scratch_rows(longest);
@@ -265,7 +300,8 @@ void for_each_patch(const Worker& worker, int index, Body body) {
                           .block = patch.positions,
                           .is_first = &patch == &patches[0],
                           .scratch = scratch,
-                          .source_grads = scratch.from(at_once)});
+                          .source_grads = scratch.from(at_once),
+                          .spare_row = scratch[2 * at_once]});
     }
   }
 }

@@ -100,6 +100,12 @@ SDC_INLINE Vec in_register(Vec x) {
 
 SDC_INLINE Vec splat(float x) { return x - Vec{}; }
 
+SDC_INLINE Vec square_root(Vec x) {
+  for (int lane = 0; lane < kLanes; ++lane)
+    x[lane] = __builtin_sqrtf(x[lane]);
+  return x;
+}
+
 // Both bounds let a NaN in x through.
 SDC_INLINE Vec at_least(Vec x, Vec bound) {
 #if defined(__AVX512F__)

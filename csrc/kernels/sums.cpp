@@ -54,6 +54,7 @@ struct PassBack {
   const float* scales;
   const float* shifts;
   const float* centers;
+  float alpha;
   const uint16_t* live;
   ChannelSums* sums;  // Null if none are wanted.
   bool uncached;
@@ -85,7 +86,8 @@ struct PassBack {
       }
       const Vec z = results[p];
       const Vec sum = Held == Earlier::kUnactivated ? from[p] + to[p] : from[p];
-      const Vec g = masked<Masked>(live, p, activate_backward<Kind>(z * scale + shift, sum));
+      const Vec g =
+          masked<Masked>(live, p, activate_backward<Kind>(z * scale + shift, splat(alpha), sum));
       plain[set % kSumSets] += g;
       weighted[set % kSumSets] += g * (z - center);
       store(to + p, Held == Earlier::kActivated ? to[p] + g : g,
@@ -126,6 +128,7 @@ void pass_back(const Worker& worker, ChannelRun run, Range positions, Rows from)
                           .scales = affine.scale + run.channel,
                           .shifts = affine.shift + run.channel,
                           .centers = affine.center + run.channel,
+                          .alpha = node.alpha,
                           .live = &live.lanes[positions.begin],
                           .sums = summed ? worker.sums + plan.first_channel + run.channel : nullptr,
                           .uncached = node.uncached && run.overwrite};

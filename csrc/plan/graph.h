@@ -14,11 +14,13 @@
 
 namespace sdc {
 
-constexpr int kMaxKernel = 31;
+constexpr int kMaxTaps = 4096;
 
-SDC_ENUM(OpKind, kInput, kDense, kDepthwise, kAverage, kMax, kUpsample, kSum, kMean, kGate, kRetile)
+SDC_ENUM(OpKind, kInput, kDense, kDepthwise, kAverage, kMax, kSum, kProduct, kMean, kGate,
+         kResample, kStandardise)
 SDC_ENUM(NormKind, kNone, kFixed, kBatch)
-SDC_ENUM(Activation, kNone, kRelu, kRelu6, kSilu, kHardswish, kSigmoid, kHardsigmoid)
+SDC_ENUM(Activation, kNone, kRelu, kRelu6, kSilu, kHardswish, kSigmoid, kHardsigmoid, kLeakyRelu,
+         kElu, kGelu, kGeluTanh)
 
 // These activations are cheap enough to apply inside a conv's loop.
 constexpr bool clamps(Activation activation) { return activation <= Activation::kRelu6; }
@@ -52,6 +54,33 @@ struct Tiles {
   int x(int lane) const { return lane % across; }
   int lane(int image, int y, int x) const { return image * per_image() + y * across + x; }
 };
+
+// How a window goes along one axis.
+struct Slide {
+#define SDC_SLIDE(FIELD) \
+  FIELD(int, kernel)     \
+  FIELD(int, stride)     \
+  FIELD(int, dilation)   \
+  FIELD(int, before)     \
+  FIELD(int, after)
+  SDC_FIELDS(SDC_SLIDE)
+
+  int span() const { return (kernel - 1) * dilation + 1; }
+  auto operator<=>(const Slide&) const = default;
+};
+
+constexpr Slide kOwnPixel{.kernel = 1, .stride = 1, .dilation = 1};
+
+// A resampled row or column takes so much of one of its source's.
+struct Blend {
+#define SDC_BLEND(FIELD) \
+  FIELD(int, result)     \
+  FIELD(int, source)     \
+  FIELD(float, weight)
+  SDC_FIELDS(SDC_BLEND)
+};
+
+using Blends = std::vector<Blend>;
 
 // Consecutive channels of one value.
 struct ChannelRun {
@@ -106,14 +135,18 @@ struct Node {
   FIELD(Grid, grid)                \
   FIELD(ChannelRuns, sources)      \
   FIELD(std::vector<int>, columns) \
-  FIELD(int, kernel)               \
-  FIELD(int, stride)               \
-  FIELD(int, pad_top)              \
-  FIELD(int, pad_left)             \
+  FIELD(Slide, down)               \
+  FIELD(Slide, across)             \
+  FIELD(Blends, row_blends)        \
+  FIELD(Blends, column_blends)     \
+  FIELD(float, op_eps)             \
   FIELD(int, groups)               \
   FIELD(NormKind, norm)            \
   FIELD(float, eps)                \
+  FIELD(float, factor)             \
+  FIELD(float, offset)             \
   FIELD(Activation, activation)    \
+  FIELD(float, alpha)              \
   FIELD(int, weight)               \
   FIELD(int, bias)                 \
   FIELD(int, scale)                \
@@ -131,9 +164,17 @@ struct Node {
   // Indices into the call's tensors. A negative one is absent.
   std::array<int, 6> tensors() const { return {weight, bias, scale, shift, mean, variance}; }
   int source_channels() const { return count_channels(sources); }
-  int taps() const { return kernel * kernel; }
-  bool is_depthwise() const { return op >= OpKind::kDepthwise && op <= OpKind::kUpsample; }
-  bool is_pointwise() const { return kernel == 1 && stride == 1 && !pad_top && !pad_left; }
+  int taps() const { return down.kernel * across.kernel; }
+  bool is_depthwise() const { return op >= OpKind::kDepthwise && op <= OpKind::kMax; }
+  bool is_pointwise() const { return down == kOwnPixel && across == kOwnPixel; }
+  // Whether each of its pixels comes from the same pixel of its sources.
+  bool goes_by_pixel() const {
+    return op == OpKind::kSum || op == OpKind::kProduct || op == OpKind::kStandardise ||
+           is_1x1_conv();
+  }
+  // Backward needs a max pool's winning taps, and a standardised pixel's inverse deviation. Their
+  // planes follow those of the channels, so that such a node cannot be sliced.
+  int extra_planes() const { return op == OpKind::kMax ? channels : op == OpKind::kStandardise; }
   bool is_1x1_conv() const { return op == OpKind::kDense && is_pointwise(); }
   bool takes_statistics() const { return norm == NormKind::kBatch; }
   bool is_windowed() const { return forward_windows > 0; }
@@ -202,10 +243,15 @@ struct Graph {
   // Whether the node slides as the kernels in bands.h do.
   bool fits_bands(const Node& node) const {
     const Grid& source = source_grid(node);
-    return node.kernel == 3 && (node.stride == 1 || node.stride == 2) && node.pad_top == 1 &&
-           node.pad_left == 1 &&
-           node.grid.tile_height == ceil_div(source.tile_height, node.stride) &&
-           node.grid.tile_width == ceil_div(source.tile_width, node.stride);
+    const int stride = node.down.stride;
+    const auto fits = [&](const Slide& slide) {
+      return slide.kernel == 3 && slide.stride == stride && slide.dilation == 1 &&
+             slide.before == 1;
+    };
+    const auto shrunk = [&](int size) { return int(ceil_div(size, stride)); };
+    return stride <= 2 && fits(node.down) && fits(node.across) &&
+           node.grid == Grid{shrunk(source.height), shrunk(source.width),
+                             shrunk(source.tile_height), shrunk(source.tile_width)};
   }
 };
 

@@ -3,15 +3,6 @@
 #include <bit>
 
 namespace sdc {
-namespace {
-
-// Where a pixel is among the floats of a block.
-int float_index(Tiles tiles, const Grid& grid, int image, int y, int x) {
-  const int pixel = y % grid.tile_height * grid.tile_width + x % grid.tile_width;
-  return pixel * kLanes + tiles.lane(image, y / grid.tile_height, x / grid.tile_width);
-}
-
-}  // namespace
 
 LaneShift lane_shift(Tiles tiles, int down, int right) {
   LaneShift shift{};
@@ -67,17 +58,6 @@ LiveLanes::LiveLanes(const Graph& graph, const Grid& grid, int images) {
   for (uint16_t bits : lanes)
     before.push_back(before.back() + std::popcount(bits));
   all = before.back() == int64_t(lanes.size()) * kLanes;
-}
-
-std::vector<int> retiling(Tiles tiles, const Grid& from, const Grid& to) {
-  std::vector<int> table(size_t(to.pixels()) * kLanes, -1);
-  for (int image = 0; image < tiles.images_per_block(); ++image) {
-    for (int y = 0; y < to.height; ++y) {
-      for (int x = 0; x < to.width; ++x)
-        table[float_index(tiles, to, image, y, x)] = float_index(tiles, from, image, y, x);
-    }
-  }
-  return table;
 }
 
 }  // namespace sdc

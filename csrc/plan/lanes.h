@@ -1,5 +1,4 @@
-// Tables of what the lanes hold: which are neighbours, which are real, and where a pixel moves when
-// the tiles change size.
+// Tables of what the lanes hold: which are neighbours, and which are real.
 #pragma once
 
 #include "plan/graph.h"
@@ -51,8 +50,5 @@ SDC_INLINE Vec masked(const uint16_t* live, int64_t position, Vec x, Vec fill = 
     return keep(live[position], x, fill);
   return x;
 }
-
-// For each float of a block on grid `to`, the float on grid `from` with the same pixel, or -1.
-std::vector<int> retiling(Tiles tiles, const Grid& from, const Grid& to);
 
 }  // namespace sdc

@@ -83,7 +83,7 @@ class MemoryPlanner {
 
   bool is_sliced(int index) const {
     return !is_input(index) && !plan_.stage_of(index).is_projection(index) &&
-           graph_.nodes[index].op != OpKind::kMax;
+           !graph_.nodes[index].extra_planes();
   }
 
   void add_own_demand(int index) {
@@ -107,8 +107,9 @@ class MemoryPlanner {
   void add_demands_on_sources(int index) {
     const Node& node = graph_.nodes[index];
     const NodePlan& plan = plan_.nodes[index];
+    const bool multiplies = node.op == OpKind::kGate || node.op == OpKind::kProduct;
     const bool wanted = plan.value.recall == Recall::kRecomputed || graph_.trains(node.weight) ||
-                        (node.op == OpKind::kGate && node.needs_grad);
+                        (multiplies && node.needs_grad);
     for (const ChannelRun& run : node.sources) {
       Demand& demand = demands_[run.value];
       const bool outside = plan_.nodes[run.value].stage != plan.stage;
@@ -119,10 +120,10 @@ class MemoryPlanner {
     }
   }
 
-  // The size of all of a node's planes. A max pool keeps the winning taps in a second set.
+  // The size of all of a node's planes.
   int64_t vectors(int index) const {
     const Node& node = graph_.nodes[index];
-    return node.channels * plan_.nodes[index].pitch * (node.op == OpKind::kMax ? 2 : 1);
+    return (node.channels + node.extra_planes()) * plan_.nodes[index].pitch;
   }
 
   // Slices repeat a stage's nodes, so what lasts beyond a slice must last for whole stages.

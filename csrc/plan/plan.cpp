@@ -25,7 +25,7 @@ constexpr int kFewestDirectRows = 4;
 enum class Unit { kPosition, kRow, kBlock };
 
 Unit unit_of(const Node& node) {
-  if (node.op == OpKind::kSum || node.is_1x1_conv())
+  if (node.goes_by_pixel())
     return Unit::kPosition;
   return node.op == OpKind::kDense || node.is_depthwise() ? Unit::kRow : Unit::kBlock;
 }
@@ -51,12 +51,12 @@ KernelKind choose_kernel(const Plan& plan, const Node& node, const Stage& stage)
     return by_image ? KernelKind::kDenseByImage : KernelKind::kDense;
   }
   if (!node.is_depthwise())
-    return KernelKind::kPlanewise;
+    return node.op == OpKind::kStandardise ? KernelKind::kStandardise : KernelKind::kPlanewise;
   const auto is_clamped = [&](const ChannelRun& run) {
     return clamps(plan.nodes[run.value].value.pending_activation);
   };
   // Backward at stride 1 needs more than 16 registers, or it is slower than packing.
-  const bool has_registers = kRegisters == 32 || node.stride == 2 || !node.needs_grad;
+  const bool has_registers = kRegisters == 32 || node.down.stride == 2 || !node.needs_grad;
   const bool in_bands = (node.op == OpKind::kDepthwise || node.op == OpKind::kAverage) &&
                         graph.fits_bands(node) && has_registers &&
                         std::ranges::all_of(node.sources, is_clamped);
@@ -133,7 +133,7 @@ void Plan::plan_value(int index) {
                              graph.trains(node.scale) || graph.trains(node.shift);
   plan.gradient.reads_raw =
       node.needs_grad && (node.activation != Activation::kNone || node.takes_statistics() ||
-                          graph.trains(node.scale) || node.op == OpKind::kMax);
+                          graph.trains(node.scale) || node.extra_planes() > 0);
   if (node.weight >= 0)
     plan.weight.row_size = node.source_channels() / node.groups * node.taps();
 }
@@ -197,12 +197,15 @@ const Sweep* Plan::sweep(const Stencil& stencil, int blocks, int shares, int pix
   return known.get();
 }
 
-// About how many pixels of a node go in a patch.
-int Plan::patch_pixels(int index) const {
+// About how many pixels of a node go in a patch, for a sweep from one grid to another.
+int Plan::patch_pixels(int index, const Grid& from, const Grid& to) const {
   const Node& node = graph.nodes[index];
   // Several rows of a depthwise op, or the halo rows would be most of what it packs.
+  const int rows = std::min(node.down.span(), from.height);
   if (node.is_depthwise())
-    return std::max(kDepthwisePixels, node.kernel * node.grid.tile_width);
+    return std::max(kDepthwisePixels, rows * std::min(from.tile_width, to.tile_width));
+  if (node.op == OpKind::kStandardise)
+    return std::max(kFewestDensePixels / 2, kDenseVectors / node.channels);
   if (node.op != OpKind::kDense)
     return kSumPixels;
   const Stage& stage = stage_of(index);
@@ -217,12 +220,12 @@ void Plan::plan_sweeps(int index) {
   const Node& node = graph.nodes[index];
   NodePlan& plan = nodes[index];
   const Grid& source = graph.source_grid(node);
-  const int pixels = patch_pixels(index);
+  const int pixels = patch_pixels(index, source, node.grid);
   const int shares = plan.threads.position_shares;
-  if (node.op == OpKind::kRetile) {
-    plan.forward_retiling = retiling(graph.tiles, source, node.grid);
+  if (node.op == OpKind::kResample) {
+    plan.forward_resampling = resampling_of(graph, node, /*backward=*/false);
     if (node.needs_grad)
-      plan.backward_retiling = retiling(graph.tiles, node.grid, source);
+      plan.backward_resampling = resampling_of(graph, node, /*backward=*/true);
   }
   if (unit_of(node) != Unit::kRow) {
     // Positions or blocks stand in for one-pixel planes.
@@ -231,16 +234,11 @@ void Plan::plan_sweeps(int index) {
     plan.backward_sweep = plan.forward_sweep;
     return;
   }
-  const Stencil stencil{.from = source,
-                        .to = node.grid,
-                        .kernel = node.kernel,
-                        .stride = node.stride,
-                        .pad_top = node.pad_top,
-                        .pad_left = node.pad_left,
-                        .transposed = node.op == OpKind::kUpsample};
-  const int area = stencil.transposed ? 1 : node.stride * node.stride;
+  const Stencil stencil{.from = source, .to = node.grid, .down = node.down, .across = node.across};
+  const int area = node.down.stride * node.across.stride;
   const int forward_pixels = std::max(pixels / area, std::min(pixels, 2 * node.grid.tile_width));
-  const int backward_pixels = node.op == OpKind::kDense ? pixels * area : pixels;
+  const int backward_pixels = node.op == OpKind::kDense ? pixels * std::min(area, 4)
+                                                        : patch_pixels(index, node.grid, source);
   const Node& before = graph.nodes[index - 1];
   plan.forward_sweep =
       sweep(stencil, graph.blocks(), std::max(shares, before.forward_windows), forward_pixels);
@@ -260,7 +258,11 @@ void Plan::plan_scratch(int index) {
     scratch_vectors = std::max(scratch_vectors, depth);
   if (unit_of(node) == Unit::kBlock) {
     const int64_t pixels = std::max(graph.source_grid(node).pixels(), node.grid.pixels());
-    scratch_vectors = std::max(scratch_vectors, 2 * pixels);
+    scratch_vectors = std::max(scratch_vectors, 3 * pixels + 2 * kPlanewiseVectors);
+  }
+  if (node.op == OpKind::kStandardise) {
+    const int64_t pitch = nodes[index].forward_sweep->most_pixels | 1;
+    scratch_vectors = std::max(scratch_vectors, (node.channels + 2) * pitch);
   }
   for (const Sweep* used : {nodes[index].forward_sweep, nodes[index].backward_sweep}) {
     if (!used)
@@ -280,8 +282,9 @@ void Plan::plan_winograd(int index) {
   Grid quads = node.grid;
   quads.tile_height /= 2;
   quads.tile_width /= 2;
+  const Slide cells{.kernel = 4, .stride = 2, .dilation = 1, .before = 1, .after = 1};
   const Stencil stencil{
-      .from = node.grid, .to = quads, .kernel = 4, .stride = 2, .pad_top = 1, .pad_left = 1};
+      .from = node.grid, .to = quads, .down = cells, .across = cells, .keeps_idle_taps = true};
   const int fitting = int(kWinogradVectors / (kWinogradPoints * (inputs + outputs)));
   const Sweep* used = sweep(stencil, graph.blocks(), nodes[index].threads.position_shares,
                             std::clamp(fitting, kFewestQuads, kMostQuads));

@@ -5,6 +5,7 @@
 #include <memory>
 #include <tuple>
 
+#include "plan/resampling.h"
 #include "plan/sweep.h"
 
 namespace sdc {
@@ -18,6 +19,7 @@ enum class KernelKind {
   // takes them one by one.
   kDenseByImage,
   kWinograd,
+  kStandardise,
 };
 
 // A team's threads form a grid. Each takes one share of the positions and one of the channels.
@@ -116,8 +118,8 @@ struct NodePlan {
 
   const Sweep* forward_sweep = nullptr;
   const Sweep* backward_sweep = nullptr;
-  std::vector<int> forward_retiling;
-  std::vector<int> backward_retiling;
+  Resampling forward_resampling;
+  Resampling backward_resampling;
   // The positions of a windowed node that its reader takes at a time. Only forward's overlap.
   std::vector<Range> forward_windows;
   std::vector<Range> backward_windows;
@@ -195,7 +197,7 @@ class Plan {
   void plan_winograd(int index);
   void plan_gradients();
   void plan_panels(int index);
-  int patch_pixels(int index) const;
+  int patch_pixels(int index, const Grid& from, const Grid& to) const;
   Panel make_panel(int index, int group, int slice) const;
   const LiveLanes* live_lanes(const Grid& grid, int images);
   const Sweep* sweep(const Stencil& stencil, int blocks, int shares, int pixels);

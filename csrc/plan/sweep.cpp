@@ -1,5 +1,6 @@
 #include "plan/sweep.h"
 
+#include <climits>
 #include <cstdlib>
 
 namespace sdc {
@@ -7,8 +8,8 @@ namespace {
 
 int floor_div(int a, int b) { return a / b - (a % b < 0); }
 
-// A stencil along one axis: destination index d reads source anchor(d) + offset, for each tap of
-// phase(d).
+// A stencil along one axis, for some destination indices. Index d reads source anchor(d) + offset,
+// for each tap of phase(d).
 class StencilAxis {
  public:
   struct Tap {
@@ -16,69 +17,68 @@ class StencilAxis {
     int offset;
   };
 
-  StencilAxis(const Stencil& stencil, int pad)
-      : kernel_(stencil.kernel),
-        stride_(stencil.stride),
-        pad_(pad),
-        transposed_(stencil.transposed) {}
+  // Sources outside `data` are padding. On thin maps, most taps of a large kernel meet only that.
+  StencilAxis(const Stencil& stencil, const Slide& slide, Range destinations, Range data)
+      : slide_(slide), transposed_(stencil.transposed), taps_(phases()) {
+    Range offsets{INT_MAX, INT_MIN};
+    for (int weight = 0; weight < slide.kernel; ++weight) {
+      const int reach = weight * slide.dilation;
+      const int offset = transposed_ ? -(reach / slide.stride) : reach;
+      bool is_used = stencil.keeps_idle_taps;
+      for (int d = destinations.begin; d < destinations.end && !is_used; ++d) {
+        const int source = anchor(d) + offset;
+        is_used = phase(d) == reach % phases() && source >= data.begin && source < data.end;
+      }
+      if (!is_used)
+        continue;
+      taps_[reach % phases()].push_back({.weight = weight, .offset = offset});
+      offsets = {std::min(offsets.begin, offset), std::max(offsets.end, offset + 1)};
+    }
+    for (std::vector<Tap>& taps : taps_)
+      std::ranges::sort(taps, {}, &Tap::offset);
+    if (offsets.begin > offsets.end)
+      offsets = {0, 1};
+    sources_ = {anchor(destinations.begin) + offsets.begin,
+                anchor(destinations.end - 1) + offsets.end};
+    first_offset_ = offsets.begin;
+  }
 
-  int phases() const { return transposed_ ? stride_ : 1; }
-  int phase(int d) const { return (d + pad_) % phases(); }
-  int anchor(int d) const {
-    return transposed_ ? (d + pad_) / stride_ - reach() + 1 : d * stride_ - pad_;
-  }
-  Range sources(Range d) const { return {anchor(d.begin), anchor(d.end - 1) + reach()}; }
-  std::vector<Tap> taps(int phase) const {
-    std::vector<Tap> found;
-    for (int t = phase; t < kernel_; t += phases())
-      found.push_back({.weight = t, .offset = transposed_ ? reach() - 1 - t / stride_ : t});
-    std::ranges::sort(found, {}, &Tap::offset);
-    return found;
-  }
+  int phases() const { return transposed_ ? slide_.stride : 1; }
+  int phase(int d) const { return (d + slide_.before) % phases(); }
+  Range sources() const { return sources_; }
+  const std::vector<Tap>& taps(int phase) const { return taps_[phase]; }
+  // A tap of index d reads this many after the first of the sources: start(d) + step(tap).
+  int start(int d) const { return anchor(d) + first_offset_ - sources_.begin; }
+  int step(const Tap& tap) const { return tap.offset - first_offset_; }
 
  private:
-  int reach() const { return int(ceil_div(kernel_, phases())); }
+  int anchor(int d) const {
+    return transposed_ ? (d + slide_.before) / slide_.stride : d * slide_.stride - slide_.before;
+  }
 
-  int kernel_;
-  int stride_;
-  int pad_;
+  Slide slide_;
   bool transposed_;
+  std::vector<std::vector<Tap>> taps_;  // By phase.
+  Range sources_;
+  int first_offset_;
 };
 
+// The indices along a tile's axis at which some lane finds a pixel, its own or a neighbour's.
+Range within_reach(int tile_size, int tiles) { return Range{1 - tiles, tiles} * tile_size; }
+
 // Each phase with its taps, but as yet no pixels.
-std::vector<Phase> list_phases(const StencilAxis& down, const StencilAxis& across, int kernel,
+std::vector<Phase> list_phases(const StencilAxis& down, const StencilAxis& across, int kernel_width,
                                int pitch) {
-  const int period = down.phases();
-  std::vector<Phase> phases(period * period);
-  for (int i = 0; i < period * period; ++i) {
-    for (const StencilAxis::Tap& y : down.taps(i / period)) {
-      for (const StencilAxis::Tap& x : across.taps(i % period)) {
-        phases[i].tap_cells.push_back(y.offset * pitch + x.offset);
-        phases[i].tap_weights.push_back(y.weight * kernel + x.weight);
+  std::vector<Phase> phases(down.phases() * across.phases());
+  for (int i = 0; i < std::ssize(phases); ++i) {
+    for (const StencilAxis::Tap& y : down.taps(i / across.phases())) {
+      for (const StencilAxis::Tap& x : across.taps(i % across.phases())) {
+        phases[i].tap_cells.push_back(down.step(y) * pitch + across.step(x));
+        phases[i].tap_weights.push_back(y.weight * kernel_width + x.weight);
       }
     }
   }
   return phases;
-}
-
-// On thin maps, most taps of a large kernel only ever meet padding.
-void drop_idle_taps(Packing& packing) {
-  std::vector<bool> is_padding(packing.cells);
-  for (int cell : packing.padding)
-    is_padding[cell] = true;
-  for (Phase& phase : packing.phases) {
-    size_t kept = 0;
-    for (size_t tap = 0; tap < phase.tap_cells.size(); ++tap) {
-      const auto meets_padding = [&](int cell) { return is_padding[cell + phase.tap_cells[tap]]; };
-      if (std::all_of(phase.cells.begin(), phase.cells.end(), meets_padding))
-        continue;
-      phase.tap_cells[kept] = phase.tap_cells[tap];
-      phase.tap_weights[kept] = phase.tap_weights[tap];
-      ++kept;
-    }
-    phase.tap_cells.resize(kept);
-    phase.tap_weights.resize(kept);
-  }
 }
 
 void find_near_halos(Packing& packing) {
@@ -93,22 +93,46 @@ void find_near_halos(Packing& packing) {
   });
 }
 
-bool comes_in_runs(const std::vector<int>& cells, int length) {
-  for (size_t tap = 0; tap < cells.size(); ++tap) {
-    if (tap % length && cells[tap] != cells[tap - 1] + 1)
-      return false;
+// The segment to take first from so many adjacent taps. Short ones load more for each product.
+int first_segment(int adjacent) {
+  constexpr int kLengths[] = {0, 1, 2, 3, 2, 5, 3, 7, 5, 3, 5, 5, 7, 5};
+  const int length = adjacent < std::ssize(kLengths) ? kLengths[adjacent] : 7;
+  return int(std::ranges::find(kSegments, length) - kSegments);
+}
+
+// Puts the taps in order of their segments' lengths. A row's taps are adjacent unless it is
+// dilated.
+void group_taps(Phase& phase, int pitch) {
+  const std::vector<int> cells = std::exchange(phase.tap_cells, {});
+  const std::vector<int> weights = std::exchange(phase.tap_weights, {});
+  std::vector<int> segments;
+  while (segments.size() < cells.size()) {
+    size_t end = segments.size() + 1;
+    while (end < cells.size() && cells[end] == cells[end - 1] + 1 && cells[end] % pitch)
+      ++end;
+    while (segments.size() < end) {
+      const int segment = first_segment(int(end - segments.size()));
+      segments.insert(segments.end(), kSegments[segment], segment);
+    }
   }
-  return cells.size() % length == 0;
+  for (int segment = std::size(kSegments) - 1; segment >= 0; --segment) {
+    const int first = int(phase.tap_cells.size());
+    for (size_t tap = 0; tap < cells.size(); ++tap) {
+      if (segments[tap] != segment)
+        continue;
+      phase.tap_cells.push_back(cells[tap]);
+      phase.tap_weights.push_back(weights[tap]);
+    }
+    const Range taps{first, int(phase.tap_cells.size())};
+    if (taps.size() > 0 || (segment == 0 && cells.empty()))
+      phase.groups.push_back({.segment = segment, .taps = taps});
+  }
 }
 
 void describe_phase(Phase& phase, int row_length) {
   const int first_row = phase.pixels[0] / row_length;
   const auto in_first_row = [&](int pixel) { return pixel / row_length == first_row; };
   phase.width = int(std::ranges::count_if(phase.pixels, in_first_row));
-  for (int segment = 0; segment < std::ssize(kSegments); ++segment) {
-    if (comes_in_runs(phase.tap_cells, kSegments[segment]))
-      phase.segment = segment;
-  }
   phase.in_order = true;
   for (size_t tap = 0; tap < phase.tap_weights.size(); ++tap)
     phase.in_order &= phase.tap_weights[tap] == int(tap);
@@ -171,8 +195,9 @@ void Sweep::add_patch(Range rows) {
   const Range positions = rows * stencil.to.tile_width;
   int shared_rows = 0;
   if (local.begin > 0 && !patches.back().empty()) {
-    const StencilAxis down(stencil, stencil.pad_top);
-    shared_rows = down.sources({0, local.begin}).end - down.sources(local).begin;
+    const Range before = patches.back().back().packing->rows;
+    if (before.begin <= packing.rows.begin && before.end <= packing.rows.end)
+      shared_rows = before.end - packing.rows.begin;
   }
   patches.back().push_back({.positions = positions,
                             .origin = block * stencil.from.pixels(),
@@ -183,23 +208,27 @@ void Sweep::add_patch(Range rows) {
 }
 
 Packing Sweep::make_packing(Range rows) {
-  const StencilAxis down(stencil, stencil.pad_top);
-  const StencilAxis across(stencil, stencil.pad_left);
   const int height = stencil.to.tile_height;
   const int width = stencil.to.tile_width;
-  const Range xs = across.sources({0, width});
+  // Rows that go on into another block are whole blocks.
+  const Range own = rows & Range{0, height};
+  const StencilAxis down(stencil, stencil.down, own,
+                         within_reach(stencil.from.tile_height, tiles_.down));
+  const StencilAxis across(stencil, stencil.across, {0, width},
+                           within_reach(stencil.from.tile_width, tiles_.across));
+  const Range ys = down.sources();
+  const Range xs = across.sources();
   Packing packing;
   packing.pitch = xs.size();
-  packing.phases = list_phases(down, across, stencil.kernel, packing.pitch);
+  packing.rows = ys;
+  packing.phases = list_phases(down, across, stencil.across.kernel, packing.pitch);
   int pixel = 0;
   for (int block = 0; block * height < rows.end; ++block) {
-    const Range own = (rows - block * height) & Range{0, height};
-    const Range ys = down.sources(own);
     for (int y = own.begin; y < own.end; ++y) {
-      const int row = packing.cells + (down.anchor(y) - ys.begin) * packing.pitch;
+      const int row = packing.cells + down.start(y) * packing.pitch;
       for (int x = 0; x < width; ++x) {
-        Phase& phase = packing.phases[down.phase(y) * down.phases() + across.phase(x)];
-        phase.cells.push_back(row + across.anchor(x) - xs.begin);
+        Phase& phase = packing.phases[down.phase(y) * across.phases() + across.phase(x)];
+        phase.cells.push_back(row + across.start(x));
         phase.pixels.push_back(pixel++);
       }
     }
@@ -209,10 +238,11 @@ Packing Sweep::make_packing(Range rows) {
     }
   }
   std::erase_if(packing.phases, [](const Phase& phase) { return phase.pixels.empty(); });
-  drop_idle_taps(packing);
   find_near_halos(packing);
-  for (Phase& phase : packing.phases)
+  for (Phase& phase : packing.phases) {
+    group_taps(phase, packing.pitch);
     describe_phase(phase, width);
+  }
   return packing;
 }
 

@@ -12,11 +12,10 @@ namespace sdc {
 struct Stencil {
   Grid from = kOnePixel;
   Grid to = kOnePixel;
-  int kernel = 1;
-  int stride = 1;
-  int pad_top = 0;
-  int pad_left = 0;
+  Slide down = kOwnPixel;
+  Slide across = kOwnPixel;
   bool transposed = false;
+  bool keeps_idle_taps = false;  // Those that only ever meet padding.
 
   Stencil reversed() const {
     Stencil other = *this;
@@ -30,14 +29,20 @@ struct Stencil {
 // The lengths of the runs of adjacent taps that there are kernels for.
 constexpr int kSegments[] = {1, 2, 3, 5, 7};
 
+// Some of a phase's taps, which come in runs of one length.
+struct TapGroup {
+  int segment = 0;  // An index of kSegments.
+  Range taps;
+};
+
 // The pixels of a patch that use the same taps. Only transposed strides have more than one phase.
 struct Phase {
   std::vector<int> cells;        // The cell at which each pixel's taps start.
   std::vector<int> pixels;       // Where each pixel is in the patch.
-  std::vector<int> tap_cells;    // Each tap's offset from that cell, in rising order.
+  std::vector<int> tap_cells;    // Each tap's offset from that cell, group after group.
   std::vector<int> tap_weights;  // Each tap's index in the kernel.
   int width = 0;                 // Pixels in each row.
-  int segment = 0;               // An index of kSegments. The taps come in runs of that length.
+  std::vector<TapGroup> groups;  // At least one, if only to write zeros.
   bool in_order = false;         // Tap t has weight t.
 };
 
@@ -57,6 +62,7 @@ struct Packing {
   };
   int cells = 0;
   int pitch = 0;  // Cells in a row.
+  Range rows;     // Of the source, in each block.
   std::vector<Copy> copies;
   std::vector<Halo> far_halos;
   std::vector<Halo> near_halos;  // A copy holds their vectors, so their positions are cells.

@@ -9,6 +9,8 @@ namespace {
 constexpr int kMaxChannels = 1 << 20;
 constexpr int kMaxThreads = 4096;
 constexpr int kMaxSide = 1 << 20;
+constexpr int kMaxStride = 64;
+constexpr int kMaxSpan = 4096;
 constexpr int kMaxWindowedDepth = 1 << 10;
 constexpr int kMaxPositions = 1 << 26;
 
@@ -65,30 +67,40 @@ void validate_conv(const Node& node, int sources) {
   limit(int64_t{depth} * node.taps() * node.channels, 1, 1 << 30, "a conv's weight count");
 }
 
+void validate_blends(const Blends& blends, int sources, int results) {
+  for (const Blend& blend : blends) {
+    require(
+        blend.source >= 0 && blend.source < sources && blend.result >= 0 && blend.result < results,
+        "a blend is outside its maps");
+  }
+}
+
+// The most cells that a packed copy has along an axis.
+int64_t packed_length(const Slide& slide, int source_size, int size) {
+  const int64_t length = int64_t{source_size} + slide.before + slide.after + slide.span();
+  require(int64_t{size - 1} * slide.stride < length, "a conv's output is too large for its input");
+  return length;
+}
+
 void validate_grids(const Graph& graph, const Node& node, int sources) {
   const Grid& source = graph.source_grid(node);
   // A gate's second operand has 1x1 maps.
   const int maps = node.op == OpKind::kGate ? node.channels : sources;
-  const bool same_grid = node.op == OpKind::kSum || node.op == OpKind::kGate || node.is_1x1_conv();
+  const bool same_grid = node.op == OpKind::kGate || node.goes_by_pixel();
   require_grid(graph, node.sources, {0, maps}, same_grid ? node.grid : source);
   require_grid(graph, node.sources, {maps, sources}, kOnePixel);
   require(node.op != OpKind::kMean || node.grid == kOnePixel, "a mean is not 1x1");
-  require(node.op != OpKind::kRetile ||
-              (source.height == node.grid.height && source.width == node.grid.width),
-          "retiling changes the map's size");
+  validate_blends(node.row_blends, source.height, node.grid.height);
+  validate_blends(node.column_blends, source.width, node.grid.width);
   if (node.op != OpKind::kDense && !node.is_depthwise())
     return;
-  // A packed copy may not be far larger than the maps that it is cut from.
-  const bool up = node.op == OpKind::kUpsample;
-  const Grid& fine = up ? node.grid : source;
-  const Grid& coarse = up ? source : node.grid;
-  require((coarse.tile_height - 1) * node.stride < fine.tile_height + 2 * kMaxKernel &&
-              (coarse.tile_width - 1) * node.stride < fine.tile_width + 2 * kMaxKernel,
-          "a conv's output is too large for its input");
+  const int64_t rows = packed_length(node.down, source.tile_height, node.grid.tile_height);
+  const int64_t columns = packed_length(node.across, source.tile_width, node.grid.tile_width);
+  limit(rows * columns, 1, 2 * kMaxPositions, "a padded map's area");
 }
 
 bool fits_winograd(const Graph& graph, const Node& node) {
-  return node.op == OpKind::kDense && node.stride == 1 && graph.fits_bands(node) &&
+  return node.op == OpKind::kDense && node.down.stride == 1 && graph.fits_bands(node) &&
          node.grid == graph.source_grid(node) && node.grid.tile_height % 2 == 0 &&
          node.grid.tile_width % 2 == 0;
 }
@@ -105,9 +117,10 @@ void validate_op(const Graph& graph, int index) {
   } else if (node.op == OpKind::kSum) {
     require(sources % node.channels == 0, "a sum's sources are not whole values");
   } else {
-    const int operands = node.op == OpKind::kGate ? 2 : 1;
+    const int operands = node.op == OpKind::kGate || node.op == OpKind::kProduct ? 2 : 1;
     require(sources == operands * node.channels, "wrong source channel count");
   }
+  require(node.op != OpKind::kStandardise || node.op_eps > 0, "spare lanes would divide by zero");
   validate_grids(graph, node, sources);
   require(!node.winograd || fits_winograd(graph, node), "Winograd's kernels cannot run a node");
   for (const ChannelRun& run : node.sources)
@@ -124,10 +137,15 @@ void validate_sizes(const Graph& graph, const Node& node) {
   require(grid.tile_height * graph.tiles.down >= grid.height &&
               grid.tile_width * graph.tiles.across >= grid.width,
           "tiles do not cover the map");
-  limit(node.kernel, 1, kMaxKernel, "the kernel size");
-  limit(node.stride, 1, kMaxKernel, "the stride");
-  for (int pad : {node.pad_top, node.pad_left})
-    limit(pad, 0, kMaxKernel, "the padding");
+  for (const Slide& slide : {node.down, node.across}) {
+    limit(slide.kernel, 1, kMaxSpan, "the kernel size");
+    limit(slide.dilation, 1, kMaxSpan, "the dilation");
+    limit(slide.span(), 1, kMaxSpan, "the dilated kernel's size");
+    limit(slide.stride, 1, kMaxStride, "the stride");
+    for (int padding : {slide.before, slide.after})
+      limit(padding, 0, kMaxSpan, "the padding");
+  }
+  limit(node.taps(), 1, kMaxTaps, "the kernel's area");
 }
 
 void validate_tensors(const Graph& graph, const Node& node) {
@@ -135,8 +153,9 @@ void validate_tensors(const Graph& graph, const Node& node) {
     require(tensor >= -1 && tensor < int(graph.tensor_needs_grad.size()), "no such tensor");
     require(node.needs_grad || !graph.trains(tensor), "a gradient has no path");
   }
-  const bool fixed = node.norm == NormKind::kFixed;
-  require(fixed == (node.mean >= 0) && fixed == (node.variance >= 0), "a fixed norm's statistics");
+  require(
+      (node.mean < 0) == (node.variance < 0) && (node.mean < 0 || node.norm == NormKind::kFixed),
+      "a fixed norm's statistics");
   require(!graph.trains(node.mean) && !graph.trains(node.variance), "statistics are trained");
   require(node.norm != NormKind::kNone || (node.scale < 0 && node.shift < 0),
           "an affine with no norm");
@@ -184,7 +203,7 @@ void validate_stage(const Graph& graph, const Stage& stage) {
     const Node& node = graph.nodes[index];
     const int across = node.is_depthwise() ? node.source_channels() : node.channels;
     require(across % stage.width() == 0, "slices do not divide the channels");
-    require(node.op != OpKind::kMax || stage.slices() == 1, "a max pool is sliced");
+    require(!node.extra_planes() || stage.slices() == 1, "a node with extra planes is sliced");
     require(!node.winograd || (stage.end == stage.begin + 1 && stage.slices() == 1),
             "a Winograd conv is sliced");
     if (index == sliced.begin)
@@ -261,7 +280,7 @@ bool is_direct_conv(const Graph& graph, int index) {
       !node.takes_statistics() && clamps(node.activation) && !graph.needs_grad();
   return node.op == OpKind::kDepthwise && node.channels == graph.nodes[0].channels &&
          is_whole_value(graph, node.sources, index - 1) && graph.fits_bands(node) &&
-         (index == 1 || node.stride == 1) && (bare || can_finish);
+         (index == 1 || node.down.stride == 1) && (bare || can_finish);
 }
 
 bool is_output(const Graph& graph, int value) {

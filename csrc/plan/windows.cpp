@@ -26,9 +26,9 @@ Range under_bands(const Graph& graph, const Node& reader, Range rows, bool with_
   const Range all{0, source.tile_height};
   Range found;
   for (int block = rows.begin / height; block * height < rows.end; ++block) {
-    Range own = ((rows - block * height) & Range{0, height}) * reader.stride;
+    Range own = ((rows - block * height) & Range{0, height}) * reader.down.stride;
     if (with_halo)
-      own = {own.begin - 1, own.end + 2 - reader.stride};
+      own = {own.begin - 1, own.end + 2 - reader.down.stride};
     // A halo from the tile above or below is at the far end of the same block.
     const bool wraps = graph.tiles.down > 1 && with_halo && (own.begin < 0 || own.end > all.end);
     found = hull(found, ((wraps ? all : own & all) + block * all.end) * source.tile_width);

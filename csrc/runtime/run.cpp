@@ -46,6 +46,8 @@ KernelPair kernels_of(KernelKind kind) {
       return {.forward = dense_forward, .backward = dense_backward};
     case KernelKind::kWinograd:
       return {.forward = winograd_forward, .backward = winograd_backward};
+    case KernelKind::kStandardise:
+      return {.forward = standardise_forward, .backward = standardise_backward};
     case KernelKind::kPlanewise:
       break;
   }

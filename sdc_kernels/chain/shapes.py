@@ -43,6 +43,8 @@ def _slide(op: Conv | Pool, axis: int, size: int) -> Slide:
     if min(slide[:3]) < 1:
         sizes = ", ".join(map(str, slide[:3]))
         raise ValueError(f"kernel, stride and dilation must be positive, not {sizes}")
+    if slide.kernel == 1:
+        slide = slide._replace(dilation=1)
     if isinstance(op.padding, str):
         total = max((size - 1) // slide.stride * slide.stride + slide.span - size, 0)
         return slide._replace(before=total // 2, after=total - total // 2)

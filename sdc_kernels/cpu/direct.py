@@ -27,7 +27,7 @@ def direct_rows(call: Call, graph: Graph, module: ModuleType) -> int:
     ):
         return 0
     source, conv = graph.nodes[:2]
-    row_bytes = 4 * source.channels * source.grid.width * conv.stride
+    row_bytes = 4 * source.channels * source.grid.width * conv.down.stride
     rows = max(PATCH_BYTES // row_bytes // FEWEST_ROWS, 1) * FEWEST_ROWS
     # A whole image needs no rows computed twice.
     height = conv.grid.height

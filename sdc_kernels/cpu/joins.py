@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from .graph import ChannelRun, Graph, Node, NormKind, OpKind
 
+_SETTINGS = "norm", "eps", "factor", "offset", "activation", "alpha", "needs_grad"
 _ROLES = "scale", "shift", "mean", "variance"
 
 
@@ -33,8 +34,8 @@ def _can_divide(graph: Graph, index: int, readers: dict[int, list[int]]) -> bool
 def _divide(graph: Graph, node: Node) -> None:
     parts = [graph.nodes[run.value] for run in node.sources]
     for part in parts:
-        part.norm, part.eps, part.activation = node.norm, node.eps, node.activation
-        part.needs_grad = node.needs_grad
+        for name in _SETTINGS:
+            setattr(part, name, getattr(node, name))
     for role in _ROLES:
         if (tensor := getattr(node, role)) >= 0:
             graph.divided.append((tensor, [part.channels for part in parts]))

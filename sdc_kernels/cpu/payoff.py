@@ -34,7 +34,7 @@ def _bfloat16_gain() -> int:
 
 
 def expected_loss(call: Call, graph: Graph) -> str | None:
-    nodes = [node for node in graph.nodes if node.op not in (OpKind.INPUT, OpKind.RETILE)]
+    nodes = [node for node in graph.nodes if node.macs]
     macs = [_elements(graph, node) * node.macs for node in nodes]
     if sum(macs) < SMALL_MACS or not nodes:
         return None

@@ -7,9 +7,11 @@ from math import ceil
 from types import ModuleType
 
 from ..chain.call import Call
+from ..chain.shapes import Slide
 from .direct import direct_rows
-from .graph import ChannelRun, Graph, Node, OpKind, Stage, lower
+from .graph import ChannelRun, Graph, Node, OpKind, Stage
 from .joins import divide_norms
+from .lowering import lower
 from .slicing import CHEAP_MACS, choose_slices
 from .tiling import apply_tiles, choose_tiles
 from .windows import choose_windows, least_window, suits_windows
@@ -21,17 +23,15 @@ MACS_PER_MEETING = 1_200_000
 much work in between, about 10 microseconds, to be sure to gain."""
 WINOGRAD_CHANNELS, WINOGRAD_POSITIONS = 16, 64
 """With fewer, the transforms of the values or of the weights cost more than they save."""
+UNSLICED = {OpKind.MAX, OpKind.STANDARDISE}
 
 
 def _extends(graph: Graph, stage: Stage, node: Node) -> bool:
     """Whether each slice of the stage yields the same slice of the node."""
     first, last = graph.nodes[stage.begin], graph.nodes[stage.end - 1]
-    if stage.projects or OpKind.MAX in (first.op, node.op) or last.op == OpKind.MEAN:
+    if stage.projects or {first.op, node.op} & UNSLICED or last.op == OpKind.MEAN:
         return False
     if not (node.is_depthwise or (node.op == OpKind.MEAN and last.is_depthwise)):
-        return False
-    # A stride could enlarge the tiles of 1x1 maps, but those of a gate must stay as they are.
-    if first.op == OpKind.GATE and first.grid[:2] == (1, 1):
         return False
     if first.op == OpKind.SUM or (
         first.op == OpKind.DENSE and first.slides and first.macs > CHEAP_MACS
@@ -42,7 +42,7 @@ def _extends(graph: Graph, stage: Stage, node: Node) -> bool:
         return False
     # Tiles line up for one change of size.
     nodes = [*graph.nodes[stage.begin : stage.end], node]
-    return sum(other.stride > 1 for other in nodes) <= 1
+    return sum(other.stride_area > 1 for other in nodes) <= 1
 
 
 def _projects(graph: Graph, stage: Stage, index: int, readers: dict[int, list[int]]) -> bool:
@@ -52,10 +52,12 @@ def _projects(graph: Graph, stage: Stage, index: int, readers: dict[int, list[in
         return False
     if readers.get(index - 1) != [index]:
         return False
-    if last.op in (OpKind.DENSE, OpKind.MAX, OpKind.MEAN, OpKind.SUM):
+    if last.op in (*UNSLICED, OpKind.MEAN, OpKind.SUM):
+        return False
+    if last.op == OpKind.DENSE and (last.slides or last.channels <= 2 * node.channels):
         return False
     # Tiles may differ on the two sides of a stride, even where a 1x1 map stays 1x1.
-    strided = [i for i in range(stage.begin, index) if graph.nodes[i].stride > 1]
+    strided = [i for i in range(stage.begin, index) if graph.nodes[i].stride_area > 1]
     return all(run.value >= max(strided, default=stage.begin) for run in node.sources)
 
 
@@ -73,8 +75,7 @@ def _find_stages(graph: Graph) -> None:
 
 
 def _suits_winograd(graph: Graph, node: Node, lanes: int) -> bool:
-    window = node.op, node.kernel, node.stride, node.pad_top, node.pad_left
-    if window != (OpKind.DENSE, 3, 1, 1, 1) or node.grid != graph.nodes[node.sources[0].value].grid:
+    if not (node.op == OpKind.DENSE and node.down == node.across == Slide(3, 1, 1, 1, 1)):
         return False
     _, _, height, width = node.grid
     return (

@@ -61,7 +61,7 @@ def choose_slices(graph: Graph, stage: Stage, lanes: int, window: float = 1) -> 
     narrow = narrow_moves = 0.0
     if first.op == OpKind.DENSE:
         narrow = plane(graph.nodes[first.sources[0].value]) * first.source_channels / first.groups
-        narrow_moves = narrow * (5 if training else 1) * first.kernel
+        narrow_moves = narrow * (5 if training else 1) * first.down.kernel
     if stage.projects:
         taps = min(len({run.value for run in last.sources}), last.groups)
         projected = plane(last) * last.channels / last.groups * taps

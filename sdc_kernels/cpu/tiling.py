@@ -6,12 +6,13 @@ import collections
 import dataclasses
 import itertools
 from math import ceil
+from typing import NamedTuple
 
-from . import costs
+from . import blends, costs
 from .graph import ChannelRun, Graph, Grid, Node, NormKind, OpKind, Stage, Tiles
 
 # Rough costs in cycles, per vector unless they say otherwise.
-ELEMENT, HALO, MASK, RETILE, TRANSPOSE = 3.0, 2.0, 0.3, 28.0, 4.0
+ELEMENT, HALO, MASK, RETILE, TRANSPOSE = 3.0, 2.0, 0.3, 16.0, 4.0
 NEW_ROW = 20.0
 """For each lane to move on to another row of a tensor. Rows that follow each other are one."""
 LONG_ROWS = 1.0
@@ -24,23 +25,65 @@ SHARING = 0.85
 """Threads that share a pass speed it up by their count to this power."""
 
 
-def _natural(grid: Grid, tiles: Tiles) -> Grid:
-    return Grid(*grid[:2], ceil(grid.height / tiles.down), ceil(grid.width / tiles.across))
+class _Cover(NamedTuple):
+    """How tiles cover one axis of a map. Those of a stage line up, so that all lanes move alike."""
+
+    size: int
+    coarse: int
+    """The longest of the stage's maps, counted in its strides."""
+    stride: int
+
+    def tile(self, tiles: int) -> int:
+        return self.size if tiles == 1 else ceil(self.coarse / tiles) * self.stride
 
 
-def _enlarged(coarse: Grid, fine: Grid, stride: int, tiles: Tiles) -> Grid:
-    """The fine grid whose tiles line up with the coarse one's, so that all lanes move alike."""
-    sizes = (coarse[2 + axis] * stride if tiles[axis] > 1 else fine[axis] for axis in (0, 1))
-    return Grid(fine.height, fine.width, *sizes)
+class _Covers(NamedTuple):
+    down: _Cover
+    across: _Cover
+
+    @classmethod
+    def natural(cls, grid: Grid) -> _Covers:
+        return cls(*(_Cover(size, size, 1) for size in grid[:2]))
+
+    def grid(self, tiles: Tiles) -> Grid:
+        down, across = self
+        return Grid(down.size, across.size, down.tile(tiles.down), across.tile(tiles.across))
 
 
-def _can_cut(graph: Graph, axis: int) -> bool:
-    """Tiles line up only if every conv's output is its input over its stride, rounded up."""
-    return all(
-        node.grid[axis] == ceil(graph.nodes[node.sources[0].value].grid[axis] / node.stride)
-        for node in graph.nodes
-        if node.slides and node.op != OpKind.UPSAMPLE
-    )
+def _stage_covers(graph: Graph, stage: Stage) -> list[_Covers]:
+    """For the stage's sources, and then for each of its nodes. It has one stride at most."""
+    staged = graph.nodes[stage.begin : stage.end]
+    grids = [graph.nodes[staged[0].sources[0].value].grid, *(node.grid for node in staged)]
+    is_coarse = [False]
+    for node in staged:
+        source = max(node.sources[0].value - stage.begin + 1, 0)
+        is_coarse.append(node.stride_area > 1 or is_coarse[source])
+    # A mean has one pixel, and resampling goes from any grid to any other.
+    free = {index for index, node in enumerate(staged, 1) if node.op == OpKind.MEAN}
+    if staged[0].op == OpKind.RESAMPLE:
+        free.add(0)
+
+    def covers(axis: int) -> list[_Cover]:
+        stride = max((node.down, node.across)[axis].stride for node in staged)
+        strides = [1 if coarse else stride for coarse in is_coarse]
+        maps = [(grid[axis], step) for grid, step in zip(grids, strides, strict=True)]
+        coarse = max(
+            (ceil(n / step) for i, (n, step) in enumerate(maps) if i not in free), default=0
+        )
+        return [_Cover(size, coarse, step) for size, step in maps]
+
+    lined_up = enumerate(map(_Covers, covers(0), covers(1)))
+    return [_Covers.natural(grids[index]) if index in free else own for index, own in lined_up]
+
+
+def _covers(graph: Graph) -> tuple[list[_Covers], list[_Covers]]:
+    """Those that each stage wants its sources on, and those of each node."""
+    staged = [_stage_covers(graph, stage) for stage in graph.stages]
+    entries = [covers[0] for covers in staged]
+    # An input can arrive on any grid, so it takes the first that is wanted for its size.
+    by_size = {(entry.down.size, entry.across.size): entry for entry in reversed(entries)}
+    inputs = [by_size.get(x.grid[:2], _Covers.natural(x.grid)) for x in graph.nodes[: graph.inputs]]
+    return entries, inputs + [own for covers in staged for own in covers[1:]]
 
 
 @dataclasses.dataclass
@@ -51,25 +94,30 @@ class _Level:
     channels: int = 0
     sliding: int = 0
     """Channels that a kernel slides over."""
-    halo: int = 0
+    halo_rows: int = 0
+    halo_columns: int = 0
+    halo_corners: int = 0
     whole: int = 0
     """Channels that outlast their stage."""
     widest_whole: int = 0
     transposed: int = 0
 
 
-def _levels(graph: Graph) -> dict[Grid, _Level]:
-    levels: dict[Grid, _Level] = collections.defaultdict(_Level)
+def _levels(graph: Graph, covers: list[_Covers]) -> dict[_Covers, _Level]:
+    levels: dict[_Covers, _Level] = collections.defaultdict(_Level)
     edges = {run.value for runs in graph.outputs for run in runs} | {*range(graph.inputs)}
     whole = edges | {*graph.results()}
     for value, node in enumerate(graph.nodes):
-        level = levels[node.grid]
+        level = levels[covers[value]]
         level.cycles += node.channels * (node.macs / 2 + ELEMENT)
         level.channels += node.channels
         level.transposed += node.channels * (value in edges)
         if node.slides:
             level.sliding += node.source_channels
-            level.halo += node.source_channels * (node.kernel - 1)
+            rows, columns = node.down.span - 1, node.across.span - 1
+            level.halo_rows += node.source_channels * rows
+            level.halo_columns += node.source_channels * columns
+            level.halo_corners += node.source_channels * rows * columns
         if value in whole:
             level.whole += node.channels
             level.widest_whole = max(level.widest_whole, node.channels)
@@ -78,26 +126,26 @@ def _levels(graph: Graph) -> dict[Grid, _Level]:
 
 def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) -> None:
     """Sets ``tiles`` and ``pass_images`` to the cheapest that the graph allows."""
-    levels = _levels(graph)
+    entries, covers = _covers(graph)
+    levels = _levels(graph, covers)
     at_once = any(node.norm == NormKind.BATCH for node in graph.nodes)
     training = any(node.needs_grad for node in graph.nodes)
     weight, channel = (TRAINED_WEIGHT, TRAINED_CHANNEL) if training else (WEIGHT, CHANNEL)
     per_pass = sum(node.channels * (node.macs * weight + channel) for node in graph.nodes)
-    strided = {
-        (graph.nodes[node.sources[0].value].grid, node.grid, node.stride)
-        for node in graph.nodes
-        if node.stride > 1 and node.op != OpKind.UPSAMPLE
-    }
-    # Inputs arrive on whichever grid is wanted, but what a stage makes may have to be retiled.
-    made = {graph.nodes[value].grid for value in graph.results()}
+    # The channels that may have to change from one grid to another.
+    handed = collections.Counter[tuple[_Covers, _Covers]]()
+    for stage, entry in zip(graph.stages, entries, strict=True):
+        first = graph.nodes[stage.begin]
+        if (source := covers[first.sources[0].value]) != entry and first.op != OpKind.RESAMPLE:
+            handed[source, entry] += first.source_channels
     vector = 4 * lanes
 
     def cycles(tiles: Tiles, images: int) -> float:
         blocks, passes = ceil(images / (lanes // tiles.per_image)), ceil(graph.batch / images)
         teams = min(passes, threads)
         total = per_pass
-        for grid, level in levels.items():
-            _, _, height, width = _natural(grid, tiles)
+        for cover, level in levels.items():
+            _, _, height, width = grid = cover.grid(tiles)
             vectors = blocks * height * width
             # A stage's input and output, a few slices between them, and the tensors in transit.
             held = min(2 * level.widest_whole + 24, level.channels) + level.transposed
@@ -110,17 +158,17 @@ def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) ->
             row = height * width if tiles.across == 1 else width
             squares = 1 if channels_last else ceil(row / lanes) * lanes / row
             each += level.transposed * (TRANSPOSE * squares + NEW_ROW / row)
-            edge = (tiles.down > 1) * width + (tiles.across > 1) * height + 2 * (min(tiles) > 1)
-            total += vectors * each + blocks * level.halo * edge * HALO
-        for fine, coarse, stride in strided:
-            wanted = _enlarged(_natural(coarse, tiles), fine, stride, tiles)
-            if wanted != _natural(fine, tiles) and fine in made:
-                total += blocks * wanted[2] * wanted[3] * levels[fine].widest_whole * RETILE
+            halo = (tiles.down > 1) * width * level.halo_rows
+            halo += (tiles.across > 1) * height * level.halo_columns
+            halo += (min(tiles) > 1) * level.halo_corners
+            total += vectors * each + blocks * halo * HALO
+        for (source, entry), channels in handed.items():
+            if (wanted := entry.grid(tiles)) != source.grid(tiles):
+                total += blocks * wanted.tile_height * wanted.tile_width * channels * RETILE
         return total * ceil(passes / teams) / (threads // teams) ** SHARING
 
     choices = []
-    limits = (lanes if _can_cut(graph, axis) else 1 for axis in (0, 1))
-    for down, across in itertools.product(*(range(1, limit + 1) for limit in limits)):
+    for down, across in itertools.product(range(1, lanes + 1), repeat=2):
         per_block = lanes // (down * across)
         if 4 * per_block * down * across >= 3 * lanes or down * across == 1:
             sizes = {min(per_block << k, graph.batch) for k in range(6)}
@@ -130,25 +178,12 @@ def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) ->
     graph.tiles, graph.pass_images = costs.cheapest(choices, lambda choice: cycles(*choice))
 
 
-def _entry_grid(graph: Graph, stage: Stage) -> Grid:
-    """The grid that a stage wants its sources on. It changes the size of its maps once at most."""
-    source = graph.nodes[graph.nodes[stage.begin].sources[0].value].grid
-    for node in graph.nodes[stage.begin : stage.end]:
-        if node.stride > 1 and node.op != OpKind.UPSAMPLE:
-            return _enlarged(_natural(node.grid, graph.tiles), source, node.stride, graph.tiles)
-    return _natural(source, graph.tiles)
-
-
-def _input_grid(graph: Graph, size: Grid) -> Grid:
-    """An input can arrive on any grid, so it takes the first that is wanted for its size."""
-    wanted = (_entry_grid(graph, stage) for stage in graph.stages)
-    return next((grid for grid in wanted if grid[:2] == size[:2]), _natural(size, graph.tiles))
-
-
 def apply_tiles(graph: Graph) -> None:
     """Gives each node its grid, and adds a retiling wherever a stage needs another than it gets."""
     tiles, old = graph.tiles, graph.nodes
-    nodes = [dataclasses.replace(x, grid=_input_grid(graph, x.grid)) for x in old[: graph.inputs]]
+    entries, covers = _covers(graph)
+    grids = [cover.grid(tiles) for cover in covers]
+    nodes = [dataclasses.replace(old[value], grid=grids[value]) for value in range(graph.inputs)]
     moved = {value: value for value in range(graph.inputs)}
     stages, retiled = [], {}
 
@@ -156,32 +191,29 @@ def apply_tiles(graph: Graph) -> None:
         value = moved[run.value]
         source = nodes[value]
         # A gate's second operand has another size, and keeps its own grid.
-        wanted = grid if source.grid[:2] == grid[:2] else _natural(source.grid, tiles)
+        wanted = grid if source.grid[:2] == grid[:2] else _Covers.natural(source.grid).grid(tiles)
         if source.grid != wanted:
             if (value, wanted) not in retiled:
                 retiled[value, wanted] = len(nodes)
                 stages.append(Stage(len(nodes), len(nodes) + 1, [0, source.channels]))
                 whole = [ChannelRun(value, 0, source.channels)]
-                nodes.append(Node(OpKind.RETILE, source.channels, wanted, whole))
-                nodes[-1].needs_grad = source.needs_grad
+                nodes.append(node := Node(OpKind.RESAMPLE, source.channels, wanted, whole))
+                node.row_blends, node.column_blends = map(blends.unchanged, wanted[:2])
+                node.needs_grad = source.needs_grad
             value = retiled[value, wanted]
         return run._replace(value=value)
 
-    for stage in graph.stages:
+    for stage, wanted in zip(graph.stages, entries, strict=True):
         staged = old[stage.begin : stage.end]
-        first, entry = staged[0], _entry_grid(graph, stage)
+        first = staged[0]
+        entry = grids[first.sources[0].value] if first.op == OpKind.RESAMPLE else wanted.grid(tiles)
         sources = [on_grid(run, entry) for run in first.sources]
         stages.append(dataclasses.replace(stage, begin=len(nodes), end=len(nodes) + len(staged)))
         for value, node in enumerate(staged, stage.begin):
             if node is not first:
                 sources = [run._replace(value=moved[run.value]) for run in node.sources]
-            grid = nodes[sources[0].value].grid
-            if node.op == OpKind.UPSAMPLE:
-                grid = _enlarged(grid, node.grid, node.stride, tiles)
-            elif node.stride > 1 or node.grid[:2] != grid[:2] or node.op == OpKind.MEAN:
-                grid = _natural(node.grid, tiles)
             moved[value] = len(nodes)
-            nodes.append(dataclasses.replace(node, grid=grid, sources=sources))
+            nodes.append(dataclasses.replace(node, grid=grids[value], sources=sources))
     graph.outputs = [
         [on_grid(run, nodes[moved[runs[0].value]].grid) for run in runs] for runs in graph.outputs
     ]

@@ -24,7 +24,9 @@ def _fewest_forward_rows(graph: Graph, stage: Stage) -> int:
     # Halos from the tiles above and below are at the far end of a block.
     if graph.tiles.down > 1:
         return node.grid.tile_height
-    return min(max(ROWS_PER_HALO_ROW * (reader.kernel - reader.stride), 1), node.grid.tile_height)
+    return min(
+        max(ROWS_PER_HALO_ROW * (reader.down.span - reader.down.stride), 1), node.grid.tile_height
+    )
 
 
 def least_window(graph: Graph, stage: Stage, lanes: int) -> float:
@@ -47,7 +49,7 @@ def suits_windows(graph: Graph, stage: Stage, lanes: int, readers: dict[int, lis
     if least_window(graph, stage, lanes) == 1:
         return False
     plane = graph.positions(node, lanes) * 4 * lanes
-    return plane * graph.teams * reader.stride**2 >= PLANE_BYTES_PER_INPUT * node.macs
+    return plane * graph.teams * reader.stride_area >= PLANE_BYTES_PER_INPUT * node.macs
 
 
 def choose_windows(graph: Graph, stage: Stage, lanes: int) -> None:
@@ -68,4 +70,4 @@ def choose_windows(graph: Graph, stage: Stage, lanes: int) -> None:
     node.forward_windows = count(max(rows, _fewest_forward_rows(graph, stage)))
     node.backward_windows = count(rows)
     # Computing a strided reader again would take a third pass over the expansion.
-    node.keep, reader.keep = False, reader.keep or reader.stride > 1
+    node.keep, reader.keep = False, reader.keep or reader.stride_area > 1

@@ -2,8 +2,10 @@
 
 import chains
 
+from sdc_kernels.chain.analysis import pixel_count
 from sdc_kernels.chain.ops import (
     Activation,
+    Affine,
     Chain,
     Conv,
     Gather,
@@ -12,11 +14,15 @@ from sdc_kernels.chain.ops import (
     Pool,
     Product,
     Resize,
+    Standardise,
     Sum,
 )
-from sdc_kernels.chain.shapes import channel_origins, value_shapes
+from sdc_kernels.chain.shapes import channel_origins, output_shape, value_shapes
 
-ACTIVATIONS = [Activation.NONE, Activation.RELU, Activation.RELU6, Activation.SILU]
+ACTIVATIONS = [Activation.NONE, Activation.RELU, Activation.RELU6, Activation.SILU] * 2 + [
+    *Activation
+]
+AFFINES = [Affine(True, True), Affine(True, factor=0.5), Affine(False, True, -2.0, 0.25)]
 
 
 def random_link(rng, shapes, norms):
@@ -28,6 +34,13 @@ def random_link(rng, shapes, norms):
         rng.choice([1, 1, 1, 2, 3]),
     )
     padding = rng.choice([kernel // 2] * 4 + ["same", 0])
+    dilation, pool_padding = 1, kernel // 2
+    if rng.random() < 0.4:
+        kernel = rng.choice([1, 2, 3, 7]), rng.choice([1, 3, 4, 11, 16])
+        stride = rng.choice([1, 1, 2, 3]), rng.choice([1, 1, 2, 4])
+        dilation = rng.choice([1, 1, 2, 3, (1, 2), (6, 1)])
+        padding = rng.choice(["same", 0, tuple(rng.randint(0, 5) for _ in range(4))])
+        pool_padding = tuple(rng.randint(0, side // 2) for side in kernel)
     groups = rng.choice([g for g in (1, 2, 3) if channels % g == 0])
     others = [v for v, other in enumerate(shapes) if v != source]
     alike = [v for v in others if shapes[v][2:] == shape[2:]]
@@ -43,26 +56,38 @@ def random_link(rng, shapes, norms):
             padding,
             channels,
             rng.random() < 0.3,
+            dilation=dilation,
         )
     elif kind in ("pointwise", "dense"):
         window = (kernel, stride, padding) if kind == "dense" else (1, 1, 0)
-        op = Conv(groups * rng.randint(2, 9), *window, groups, rng.random() < 0.3)
+        op = Conv(
+            groups * rng.randint(2, 9), *window, groups, rng.random() < 0.3, dilation=dilation
+        )
     elif kind == "pool":
-        op = Pool(rng.choice(["avg", "max"]), kernel, stride, kernel // 2)
+        options = rng.random() < 0.3, rng.random() < 0.7
+        op = Pool(rng.choice(["avg", "max"]), kernel, stride, pool_padding, *options)
     elif kind == "other":
-        op = rng.choice([Mean(), Sum(), Resize(2)])
+        size = rng.randint(1, 20), rng.randint(1, 20)
+        resizes = Resize(2), Resize(size=size), Resize(1.5, None, "bilinear")
+        resize = rng.choice([*resizes, Resize(None, size, "bilinear", rng.random() < 0.5)])
+        op = rng.choice([Mean(), Sum(), resize, Standardise() if channels > 3 else Sum()])
     elif gates := [v for v in others if shapes[v][1:] == (channels, 1, 1)]:
         op, sources = Product(), (source, rng.choice(gates))
     elif same := [v for v in alike if shapes[v].channels == channels and rng.random() < 0.7]:
-        op, sources = Sum(), (source, rng.choice(same))
+        op, sources = rng.choice([Sum(), Product()]), (source, rng.choice(same))
     else:
         sources = (source, *rng.sample(alike, min(len(alike), 1)))
         total = sum(shapes[v].channels for v in sources)
         order = rng.choice([None, tuple(rng.sample(range(total), rng.randint(2, total)))])
         return Link(Gather(order), sources)
     # Statistics of a few values would magnify rounding past the tolerance.
-    enough = shape.batch * (1 if op == Mean() else shape.height * shape.width / stride**2) >= 12
-    return Link(op, sources, rng.choice(norms) if enough else None, rng.choice(ACTIVATIONS))
+    try:
+        result = output_shape(op, [shapes[value] for value in sources])
+    except ValueError:
+        return random_link(rng, shapes, norms)
+    norm = rng.choice(norms) if pixel_count(result) >= 12 else None
+    norm = rng.choice(AFFINES) if rng.random() < 0.15 else norm
+    return Link(op, sources, norm, rng.choice(ACTIVATIONS), 0.3)
 
 
 def random_chain(rng):
@@ -104,7 +129,7 @@ def random_stages(rng):
     links, widths = [], [size[1]]
 
     def add(op, width, *sources):
-        after = () if isinstance(op, Gather) else (rng.choice(norms), rng.choice(ACTIVATIONS))
+        after = () if isinstance(op, Gather) else (rng.choice(norms), rng.choice(ACTIVATIONS), 0.3)
         links.append(Link(op, sources or (len(links),), *after))
         widths.append(width)
         return len(links)
@@ -116,7 +141,7 @@ def random_stages(rng):
     for _ in range(rng.randint(1, 2)):
         entry = len(links)
         taps = [dense(rng.choice([1, 1, 1, 3]))] if rng.random() < 0.7 else []
-        strides = [rng.choice([1, 1, 2]), 1][: rng.randint(1, 2)]
+        strides = [rng.choice([1, 1, 2]), 1][: rng.randint(0 if taps else 1, 2)]
         for stride in strides:
             op = chains.depthwise(widths[-1], rng.choice([3, 3, 5]), stride, rng.choice([1, 1, 2]))
             taps = [*taps * (stride == 1 and rng.random() < 0.7), add(op, op.channels)]
@@ -124,7 +149,7 @@ def random_stages(rng):
         order = rng.choice([None, chains.shuffle(total, 3), tuple(rng.sample(range(total), total))])
         add(Gather(order), total, *taps)
         last = dense(1)
-        if strides[0] == 1 and widths[last] == widths[entry]:
+        if 2 not in strides and widths[last] == widths[entry]:
             add(Sum(), widths[last], entry, last)
     outputs = {len(links), rng.choice([len(links), rng.randint(1, len(links))])}
     return Chain(1, tuple(links), tuple(outputs)), [size]

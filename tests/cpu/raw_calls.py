@@ -34,7 +34,7 @@ def arguments_for(graph, plan):
     for node in nodes:
         for role in ("weight", "bias", "scale", "shift", "mean", "variance"):
             if getattr(node, role) >= 0:
-                row = node.source_channels // node.groups * node.kernel**2
+                row = node.source_channels // node.groups * node.down.kernel * node.across.kernel
                 depth = row if role == "weight" else 1
                 tensors[getattr(node, role)] = torch.rand(node.channels * depth)
     inputs = [images(i, nodes[i].channels) for i in range(graph.inputs)]

@@ -157,8 +157,8 @@ def test_an_operand_whose_storage_was_freed_is_refused(cpu_backend, index, offse
 
 
 def test_size_limits_are_named(cpu_backend):
-    chain = chains.single(chains.depthwise(1, kernel=33))
-    with pytest.raises(RuntimeError, match="kernel size is over the limit of 31"):
+    chain = chains.single(chains.depthwise(1, kernel=65))
+    with pytest.raises(RuntimeError, match="kernel's area is over the limit of 4096"):
         run_chain(chain, random_operands(chain, [(1, 1, 4, 4)]))
 
 

@@ -69,7 +69,7 @@ def test_a_strided_block_needs_no_retiling():
     chain = chains.sdc(6, 2)
     graph = executor.plan_for(describe_call(chain, random_operands(chain, [(1, 6, 97, 97)]))).graph
     assert graph.tiles != (1, 1)
-    assert OpKind.RETILE not in [node.op for node in graph.nodes]
+    assert OpKind.RESAMPLE not in [node.op for node in graph.nodes]
 
 
 def test_a_gate_on_1x1_maps_ahead_of_a_stride(cpu_backend):

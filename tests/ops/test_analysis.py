@@ -7,10 +7,10 @@ from harness import random_operands
 from torch.utils.flop_counter import FlopCounterMode
 
 from sdc_kernels.chain import analysis, reference
-from sdc_kernels.chain.analysis import Lifetime, Window
+from sdc_kernels.chain.analysis import Lifetime
 from sdc_kernels.chain.call import describe_call
-from sdc_kernels.chain.ops import Conv, Pool, Resize, Sum
-from sdc_kernels.chain.shapes import Shape
+from sdc_kernels.chain.ops import Conv, Pool, Sum
+from sdc_kernels.chain.shapes import Shape, Slide, slides_of
 
 
 def test_readers_and_lifetimes():
@@ -21,16 +21,17 @@ def test_readers_and_lifetimes():
 
 
 @pytest.mark.parametrize(
-    ("op", "window"),
+    ("op", "down", "across"),
     [
-        (Conv(4, 3, 2, "same"), Window(3, 2, 0, 1)),
-        (Pool("max", 3, 2, 1), Window(3, 2, 1, 1)),
-        (Resize(2), Window(2, 2, 0, 0)),
-        (Sum(), Window(1, 1, 0, 0)),
+        (Conv(4, 3, 2, "same"), Slide(3, 2, 1, 0, 1), Slide(3, 2, 1, 1, 1)),
+        (Conv(4, (1, 2), 1, "same", dilation=3), Slide(), Slide(2, 1, 3, 1, 2)),
+        (Conv(4, 1, (1, 2), (0, 1, 2, 3)), Slide(after=1), Slide(1, 2, 1, 2, 3)),
+        (Pool("max", 3, 2, (1, 0)), Slide(3, 2, 1, 1, 1), Slide(3, 2)),
+        (Sum(), Slide(), Slide()),
     ],
 )
-def test_windows(op, window):
-    assert analysis.window_of(op, Shape(2, 4, 8, 7)) == window
+def test_slides(op, down, across):
+    assert slides_of(op, Shape(2, 4, 8, 7)) == (down, across)
 
 
 @pytest.mark.parametrize("block", chains.BLOCKS)

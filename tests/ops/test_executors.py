@@ -1,5 +1,7 @@
 """Every executor against the definition, over ops, options and the edges of lanes and tiles."""
 
+from dataclasses import replace
+
 import chains
 import pytest
 import torch
@@ -8,7 +10,20 @@ from harness import LAYOUTS, assert_chain_matches
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdc_kernels.chain.ops import Activation, Conv, Mean, Norm, Pool, Resize, Sum
+from sdc_kernels.chain.ops import (
+    Activation,
+    Affine,
+    Chain,
+    Conv,
+    Link,
+    Mean,
+    Norm,
+    Pool,
+    Product,
+    Resize,
+    Standardise,
+    Sum,
+)
 
 
 @pytest.mark.parametrize("norm", [BATCH, FIXED], ids=["train", "eval"])
@@ -34,6 +49,16 @@ OPS = [
     Sum(),
     Mean(),
     Resize(2),
+    Resize(size=(9, 4)),
+    Resize(2.5, None, "bilinear"),
+    Resize(None, (4, 13), "bilinear", align_corners=True),
+    Conv(4, 3, 1, 2, 4, dilation=2),
+    Conv(8, (1, 11), (2, 1), (0, 0, 10, 0), 4),
+    Conv(4, (6, 1), groups=4),
+    Conv(6, (2, 3), (1, 2), "same", 2, dilation=(3, 2)),
+    Pool("max", (2, 3), (2, 3), (1, 0), ceil_mode=True),
+    Pool("avg", 3, 2, 1, ceil_mode=True, count_include_pad=False),
+    Standardise(),
 ]
 
 
@@ -45,7 +70,17 @@ def test_each_op_alone_and_with_a_norm(backend, op):
 
 @pytest.mark.parametrize("activation", Activation, ids=lambda a: a.name)
 def test_activations(backend, activation):
-    assert_chain_matches(backend, chains.sdc(3, activation=activation), [(4, 3, 4, 5)])
+    links = [replace(link, alpha=0.3) for link in chains.sdc(3, activation=activation).links]
+    assert_chain_matches(backend, Chain(1, tuple(links), (len(links),)), [(4, 3, 4, 5)])
+
+
+def test_a_product_of_maps_and_affines(backend):
+    links = (
+        Link(depthwise(4, bias=True), (0,), Affine(True, True, 0.5, -0.25), Activation.SIGMOID),
+        Link(Product(), (1, 0), Affine(scale=True)),
+        Link(Standardise(), (2,), Affine(True, True)),
+    )
+    assert_chain_matches(backend, Chain(1, links, (3,)), [(3, 4, 4, 5)])
 
 
 @pytest.mark.parametrize("batch", [True, False])

@@ -1,0 +1,48 @@
+#include "plan/resampling.h"
+
+namespace sdc {
+namespace {
+
+// Blends of different tiles share a term wherever they join the same two indices of their tiles.
+AxisTerms axis_terms(Tiles tiles, bool is_down, const Blends& blends, bool backward,
+                     int source_size, int result_size) {
+  AxisTerms axis;
+  axis.by_result.resize(result_size);
+  axis.crosses_tiles = (is_down ? tiles.down : tiles.across) > 1;
+  for (Blend blend : blends) {
+    if (backward)
+      std::swap(blend.source, blend.result);
+    const int tile = blend.result / result_size;
+    const int source = blend.source % source_size;
+    const int step = blend.source / source_size - tile;
+    const LaneShift shift = lane_shift(tiles, is_down ? step : 0, is_down ? 0 : step);
+    uint16_t lanes = 0;
+    for (int lane = 0; lane < kLanes; ++lane)
+      lanes |= ((is_down ? tiles.y(lane) : tiles.x(lane)) == tile) << lane;
+    lanes &= shift.lanes;
+    std::vector<AxisTerms::Term>& terms = axis.by_result[blend.result % result_size];
+    auto term = std::ranges::find_if(terms, [&](const AxisTerms::Term& other) {
+      return other.source == source && !(other.shift.lanes & lanes);
+    });
+    if (term == terms.end())
+      term = terms.insert(term, AxisTerms::Term{.weights = Vec{}, .shift = {}, .source = source});
+    term->weights = keep(lanes, splat(blend.weight), term->weights);
+    term->shift.from = Ints(keep(lanes, Vec(shift.from), Vec(term->shift.from)));
+    term->shift.lanes |= lanes;
+  }
+  return axis;
+}
+
+}  // namespace
+
+Resampling resampling_of(const Graph& graph, const Node& node, bool backward) {
+  const Grid& from = backward ? node.grid : graph.source_grid(node);
+  const Grid& to = backward ? graph.source_grid(node) : node.grid;
+  return {.from = from,
+          .rows = axis_terms(graph.tiles, /*is_down=*/true, node.row_blends, backward,
+                             from.tile_height, to.tile_height),
+          .columns = axis_terms(graph.tiles, /*is_down=*/false, node.column_blends, backward,
+                                from.tile_width, to.tile_width)};
+}
+
+}  // namespace sdc
