@@ -21,7 +21,7 @@ def count_macs(model: nn.Module, input_shape: Sequence[int]) -> int:
 
     def count(module: nn.Module, _inputs: object, output: Tensor) -> None:
         nonlocal total
-        if isinstance(module, nn.Conv2d | nn.Linear):
+        if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Linear):
             total += output.numel() * module.weight[0].numel()
         elif isinstance(module, nn.AvgPool2d):
             window = module.kernel_size

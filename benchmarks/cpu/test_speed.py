@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 import sdc_models
 from conftest import Race
+from families import FAMILIES, TUNED
 from random_chains import RandomChain
 from workloads import BareOp, Inference, Training
 
@@ -114,3 +115,16 @@ def test_random(race: Race, request: pytest.FixtureRequest, index: int) -> None:
     chain = RandomChain.draw(request.config.getoption("--seed"), index)
     race.row["case"] = f"{index} {chain}"
     race(chain, chain.contenders(), turn_seconds=0.015)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_families(race: Race, name: str) -> None:
+    family = FAMILIES[name]
+    race(family.workload(Training, family.batch), ["fused", *family.peers], memory=name in TUNED)
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_families_frozen(race: Race, name: str, batch: int) -> None:
+    family = FAMILIES[name]
+    race(family.workload(Inference, batch), ["frozen", *family.peers], turn_seconds=0.04)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import sdc_models
+import sequence_models
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -44,27 +45,43 @@ def prepare(model: nn.Module, contender: str) -> Any:
     return torch.compile(sk.unfuse(model)) if contender.startswith("compiled") else sk.unfuse(model)
 
 
+def _from_library(library: str, name: str, options: dict[str, Any]) -> nn.Module:
+    """With random weights. Nothing is downloaded."""
+    if library == "timm":
+        return importlib.import_module("timm").create_model(name, **options)
+    if library == "transformers":
+        transformers = importlib.import_module("transformers")
+        config = transformers.AutoConfig.for_model(name, num_labels=1000, **options)
+        return transformers.AutoModelForImageClassification.from_config(config)
+    return importlib.import_module("torchvision.models").get_model(name, **options)
+
+
+def scores_of(outputs: Any) -> Tensor:
+    """Segmentation models and Hugging Face's return a dict."""
+    return outputs if isinstance(outputs, Tensor) else next(iter(outputs.values()))
+
+
 @dataclass(frozen=True)
 class NetworkWorkload:
-    """One of ours, or "torchvision:NAME" or "timm:NAME"."""
+    """One of ours, or "LIBRARY:NAME" from torchvision, timm, transformers or sequence_models."""
 
     name: str
     batch: int
     options: dict[str, Any] = field(default_factory=dict)
+    shape: tuple[int, ...] = (3, 224, 224)
+    """Of one input to a library's model."""
 
     def create(self) -> tuple[nn.Module, Tensor]:
         torch.manual_seed(0)
         library, _, name = self.name.rpartition(":")
+        shape = self.shape if library else sdc_models.get_config(name).input_shape
         if not library:
-            shape = sdc_models.get_config(name).input_shape
-            return sdc_models.create_model(name, fused=False, **self.options), torch.randn(
-                self.batch, *shape
-            )
-        if library == "timm":
-            model = importlib.import_module("timm").create_model(name)
+            model = sdc_models.create_model(name, fused=False, **self.options)
+        elif library == "sequence_models":
+            model = getattr(sequence_models, name)()
         else:
-            model = importlib.import_module("torchvision.models").get_model(name)
-        return model, torch.randn(self.batch, 3, 224, 224)
+            model = _from_library(library, name, self.options)
+        return model, torch.randn(self.batch, *shape)
 
     def forward_fmas(self) -> int:
         model, images = self.create()
@@ -75,7 +92,7 @@ class Training(NetworkWorkload):
     def build(self, contender: str) -> Step:
         model, images = self.create()
         with torch.no_grad():
-            scores = model.eval()(images[:1])
+            scores = scores_of(model.eval()(images[:1]))
         labels = torch.randint(scores.size(1), (self.batch, *scores.shape[2:]))
         model = prepare(model.train(), contender)
         images = images.contiguous(memory_format=layout_of(contender))
@@ -83,7 +100,7 @@ class Training(NetworkWorkload):
 
         def step() -> None:
             optimiser.zero_grad()
-            F.cross_entropy(model(images), labels).backward()
+            F.cross_entropy(scores_of(model(images)), labels).backward()
             optimiser.step()
 
         return step
@@ -98,9 +115,9 @@ class Inference(NetworkWorkload):
         with torch.no_grad():
             # Statistics that suit the weights, or the values would fade into denormals.
             for module in model.modules():
-                if isinstance(module, nn.BatchNorm2d):
+                if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
                     module.momentum = 1.0
-            model(torch.randn(4, *images.shape[1:]))
+            model.train()(torch.randn(4, *images.shape[1:]))
         model.eval()
         if contender in ("onnxruntime", "openvino"):
             return _exported(model, images, contender)
