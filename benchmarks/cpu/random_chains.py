@@ -9,40 +9,16 @@ from typing import Any
 
 import sdc_models
 import torch
-from torch import Tensor, nn
+from user_blocks import USER_BLOCKS, draw_options
 from workloads import LAYOUTS, Step, differentiate, layout_of, prepare
 
 import sdc_kernels as sk
 
-BLOCKS = "sdc", "sdc", "dpd", "psd", "inverted"
+BLOCKS = "sdc", "sdc", "dpd", "psd"
 OPS = "successive", "depthwise", "reorder"
-ACTIVATIONS = {"relu": nn.ReLU, "relu6": nn.ReLU6, "silu": nn.SiLU, "hardswish": nn.Hardswish}
+ACTIVATIONS = "relu", "relu6", "silu", "hardswish"
 MOST_ELEMENTS = 3_000_000
 """In the input. It keeps the whole suite to a few minutes."""
-
-
-class UserBlock(nn.Module):
-    """A user's own block, which ``fuse`` has to find."""
-
-    def __init__(
-        self, channels: int, outputs: int, stride: int, factor: int, kernel: int, activation: str
-    ) -> None:
-        super().__init__()
-        wide = channels * factor
-        self.body = nn.Sequential(
-            *(
-                nn.Conv2d(channels, wide, 1, bias=False),
-                nn.BatchNorm2d(wide),
-                ACTIVATIONS[activation](inplace=True),
-            ),
-            nn.Conv2d(wide, wide, kernel, stride, kernel // 2, groups=wide, bias=False),
-            *(nn.BatchNorm2d(wide), ACTIVATIONS[activation](inplace=True)),
-            *(nn.Conv2d(wide, outputs, 1, bias=False), nn.BatchNorm2d(outputs)),
-        )
-        self.residual = stride == 1 and channels == outputs
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.body(x) if self.residual else self.body(x)
 
 
 @dataclass(frozen=True)
@@ -62,7 +38,10 @@ class RandomChain:
         def between(low: int, high: int) -> int:
             return int(math.exp(rng.uniform(math.log(low), math.log(high + 1))))
 
-        kind, training = rng.choice(BLOCKS + OPS), rng.random() < 0.6
+        kind, training = (
+            rng.choice([*BLOCKS, *OPS, *USER_BLOCKS, "lone", "inverted"]),
+            rng.random() < 0.6,
+        )
         groups, stride = (
             rng.choice([1, 2, 3, 4]) if kind in ("sdc", "reorder") else 1,
             rng.choice([1, 1, 2]),
@@ -71,7 +50,7 @@ class RandomChain:
             height = between(1, 256)
             width = height if rng.random() < 0.6 else between(1, 256)
             shape = between(1, 512), groups * between(3, 160 // groups), height, width
-            samples = shape[0] * math.ceil(height / stride) * math.ceil(width / stride)
+            samples = shape[0] * math.ceil(height / 2) * math.ceil(width / 2)
             if math.prod(shape) <= MOST_ELEMENTS and samples > 1:
                 break
         channels, factor, kernel = shape[1], rng.randint(1, 6), rng.choice([3, 3, 3, 5, 7])
@@ -79,7 +58,7 @@ class RandomChain:
         activation = rng.choice(list(ACTIVATIONS))
         interface = (
             "fuse"
-            if kind == "inverted"
+            if kind in USER_BLOCKS
             else "layer"
             if kind in BLOCKS
             else rng.choice(["function", "layer"])
@@ -107,13 +86,6 @@ class RandomChain:
             },
             "dpd": {"out_channels": outputs, "stride": stride, "multiplier": factor},
             "psd": {"width": max(outputs // factor, 1), "stride": stride, "multiplier": factor},
-            "inverted": {
-                "outputs": outputs,
-                "stride": stride,
-                "factor": factor,
-                "kernel": kernel,
-                "activation": activation,
-            },
             "successive": {"kernel_size": kernel, "stride": stride, **extras},
             "depthwise": {"multiplier": factor, "kernel_size": kernel, "stride": stride, **extras},
             "reorder": {"out_channels": outputs, "groups": groups, **extras},
@@ -125,7 +97,7 @@ class RandomChain:
             rng.choice(list(LAYOUTS)),
             training,
             rng.random() < 0.25,
-            options[kind],
+            options.get(kind) or draw_options(rng, kind, shape[2:], outputs, factor),
         )
 
     def __str__(self) -> str:
@@ -140,12 +112,10 @@ class RandomChain:
 
     def _module(self) -> Any:
         kinds: dict[str, Any] = {
-            **{
-                "sdc": sk.SdcBlock,
-                "dpd": sk.DPDBlock,
-                "psd": sk.PSDBlock,
-                "inverted": UserBlock,
-            },
+            **USER_BLOCKS,
+            "sdc": sk.SdcBlock,
+            "dpd": sk.DPDBlock,
+            "psd": sk.PSDBlock,
             "successive": sk.SuccessiveDepthwiseConv2d,
             "depthwise": sk.DepthwiseConv2d,
             "reorder": sk.ReorderGroupConv1x1,

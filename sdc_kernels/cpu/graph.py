@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import ceil
 from typing import NamedTuple
@@ -96,8 +95,8 @@ class Node:
     """For each source channel of a dense conv, its index in a row of the weight."""
     down: Slide = OWN_PIXEL
     across: Slide = OWN_PIXEL
-    row_blends: Sequence[Blend] = ()
-    column_blends: Sequence[Blend] = ()
+    row_blends: list[Blend] = field(default_factory=list)
+    column_blends: list[Blend] = field(default_factory=list)
     op_eps: float = 0.0
     groups: int = 1
     norm: NormKind = NormKind.NONE
