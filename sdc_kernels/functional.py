@@ -18,7 +18,8 @@ from .runtime.statistics import running_of
 __all__ = ["depthwise_conv2d", "reorder_group_conv1x1", "successive_depthwise_conv2d"]
 
 Padding = int | Literal["same"] | None
-_ACTIVATIONS = {activation.name.lower(): activation for activation in Activation if activation}
+_ACTIVATIONS = {a.name.lower(): a for a in Activation if a and a is not Activation.GELU_TANH}
+_DEFAULT_ALPHAS = {Activation.LEAKY_RELU: 0.01, Activation.ELU: 1.0}
 _CHAINS_KEPT = 512
 
 
@@ -74,7 +75,8 @@ def activation_named(name: str | None) -> Activation:
 
 
 def _link(op: Conv, source: int, norm: tuple[Any, ...] | None, activation: str | None) -> Link:
-    return Link(op, (source,), Norm(*norm) if norm else None, activation_named(activation))
+    kind = activation_named(activation)
+    return Link(op, (source,), Norm(*norm) if norm else None, kind, _DEFAULT_ALPHAS.get(kind, 0.0))
 
 
 def one_integer(name: str, value: Any, least: int) -> int:

@@ -19,9 +19,10 @@ _ACTIVATIONS = {name.upper(): getattr(nn, name) for name in nn.modules.activatio
 
 class _ConvUnit(AlwaysFused):
     def _build(self, conv: nn.Conv2d, norm: bool, activation: str | None) -> None:
+        name = activation_named(activation).name.replace("_", "")
         self.conv = conv
         self.norm = nn.BatchNorm2d(conv.out_channels) if norm else nn.Identity()
-        self.activation = _ACTIVATIONS.get(activation_named(activation).name, nn.Identity)()
+        self.activation = _ACTIVATIONS.get(name, nn.Identity)()
         install_throughout(self)
 
 

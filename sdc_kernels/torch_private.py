@@ -54,6 +54,17 @@ def hint_of(size: Any) -> Any:
     return size if isinstance(size, int | float) else size.node.hint
 
 
+def formula_of(size: torch.SymInt) -> tuple[list[Any], Callable[..., int] | None]:
+    """The symbols in a size, and a function of their values unless it is just one of them."""
+    formula = size.node.expr
+    symbols = sorted(formula.free_symbols, key=str)
+
+    def value(*values: int) -> int:
+        return int(formula.subs(dict(zip(symbols, values, strict=True))))
+
+    return symbols, None if formula.is_Symbol else value
+
+
 def unknown_size() -> Any:
     """``new_dynamic_size`` breaks the graph unless users opt in, but they never see this one."""
     return torch._library.fake_impl.allocate_size(torch.library.get_ctx()._shape_env)
@@ -154,6 +165,8 @@ MODE_SWITCHES = "_set_grad_enabled", "_enter_autocast", "_enter_inference_mode"
 """The names of the calls by which a captured graph enters a ``with`` block."""
 LOG_USAGE = "_log_api_usage_once"
 """The name of a call in torchvision's forwards that touches no tensor."""
+WEIGHT_NORM = "_weight_norm"
+"""The name of the call that computes a weight under ``weight_norm``."""
 GET_DATA = "_get_data_attr"
 """The name of the call that stands for ``tensor.data``."""
 

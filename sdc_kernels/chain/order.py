@@ -29,5 +29,5 @@ def order_of(x: Tensor) -> Order:
     return order_from(x.shape, x.stride())
 
 
-def in_order(x: Tensor, order: Order) -> Tensor:
-    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+def in_order(x: Tensor, order: Order, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty_permuted(x.shape, order, dtype=dtype or x.dtype, device=x.device).copy_(x)

@@ -26,7 +26,7 @@ def _fuse_graphs(graph_module: fx.GraphModule, only_fused_blocks: bool = True) -
             mark_owners(part.graph)
             for node in () if only_fused_blocks else part.graph.nodes:
                 node.meta[OWNER] = node.meta[OWNER]._replace(left_plain=False)
-            match = Match(part.graph, set())
+            match = Match(part.graph, set(), compiled=True)
             if match.segments:
                 part.graph = match.rewritten()
 

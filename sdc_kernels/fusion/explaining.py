@@ -8,14 +8,13 @@ from typing import Any
 from torch import nn
 
 from ..census import Census
-from ..chain.ops import Conv
 from ..copying import Example, private_copy
 from .capture.common import frames_of, location_in
 from .forward import forwards_in
 from .freezing import model_inside
 from .install import unfuse
 from .match.steps import Step
-from .ownership import holds_work
+from .ownership import CONVS, holds_work
 
 REASONS_SHOWN = 10
 
@@ -63,7 +62,7 @@ def _find_parts(twin: nn.Module, census: Census) -> Iterator[Part]:
     for match in (graph.match for forward in forwards for graph in forward.graphs):
         for segment in match.segments:
             steps = segment.region.acting
-            convs = [step for step in steps if isinstance(step.action, Conv)]
+            convs = [step for step in steps if step.conv]
             where = " to ".join(dict.fromkeys(path_of(s) or root for s in (steps[0], steps[-1])))
             names = tuple(path_of(step) or root for step in convs)
             yield Part(where, segment.fused, segment.outcome, names, *facts(convs))
@@ -105,7 +104,7 @@ def explain(model: nn.Module, example_input: Any = (), **keywords: Any) -> Expla
     example.run(twin)
     parts, name = list(_find_parts(twin, census)), type(twin).__name__
     chains, total = [part for part in parts if part.fused], _macs(parts) or 1
-    convs = {path or name for path, m in twin.named_modules() if isinstance(m, nn.Conv2d)}
+    convs = {path or name for path, m in twin.named_modules() if isinstance(m, CONVS)}
     fused = convs.intersection(conv for chain in chains for conv in chain.convs)
     heading = (
         f"{name}: {len(fused)} of {len(convs)} convs run fused, in {len(chains)} "

@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from ..torch_private import CHILDREN, REPLICATE
 from .compiling import request_chains
 from .forward import FusedForward, forward_of, forwards_in, warn_of_nothing_fused
-from .ownership import ADDED, STAND_INS, STATE, has_foreign_forward, holds_work, is_block
+from .ownership import ADDED, CONVS, STAND_INS, STATE, has_foreign_forward, holds_work, is_block
 
 Model = TypeVar("Model", bound=nn.Module)
 _stand_ins: weakref.WeakKeyDictionary[type, Callable[..., Any]] = weakref.WeakKeyDictionary()
@@ -110,7 +110,7 @@ def install_throughout(model: nn.Module, frozen: bool = False) -> None:
     for module in model.modules():
         if "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule):
             continue
-        lone = module is model and isinstance(module, nn.Conv2d) and holds_work(module, frozen)
+        lone = module is model and isinstance(module, CONVS) and holds_work(module, frozen)
         if lone or is_block(module, frozen):
             _install(module, frozen)
 

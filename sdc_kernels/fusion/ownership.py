@@ -17,6 +17,7 @@ STAND_INS: weakref.WeakSet[Callable[..., object]] = weakref.WeakSet()
 """The functions that ``fuse`` puts in the place of forwards."""
 ADDED = "forward", STATE, "__deepcopy__", "__prepare_scriptable__", "__reduce_ex__", REPLICATE
 """All that ``fuse`` may add to an instance."""
+CONVS = nn.Conv1d, nn.Conv2d
 
 
 class AlwaysFused(nn.Module):
@@ -25,7 +26,8 @@ class AlwaysFused(nn.Module):
 
 def holds_work(module: nn.Module, frozen: bool = False) -> bool:
     return any(
-        isinstance(m, AlwaysFused) or (isinstance(m, nn.Conv2d) and (frozen or m.groups > 1))
+        isinstance(m, AlwaysFused)
+        or (isinstance(m, CONVS) and (m.groups > 1 or (frozen and isinstance(m, nn.Conv2d))))
         for m in module.modules()
     )
 

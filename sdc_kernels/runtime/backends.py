@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from ..chain import reference
+from ..chain.building import Action
 from ..chain.call import Call, is_channels_last
+from ..gpu import coverage
 from .operands import Recent, all_in_memory, are_ordinary, in_layout, in_memory
 
 _MODULES = {"cpu": "..cpu.executor", "triton": "..gpu.executor"}
@@ -164,6 +166,11 @@ def load(name: str) -> Executor | None:
     if name == "triton" and importlib.util.find_spec("triton") is None:
         return None
     return cast(Executor, importlib.import_module(_MODULES[name], __package__))
+
+
+def lacks(device: str, action: Action) -> str | None:
+    """Why the kernels for this kind of device cannot take a part of a link, if they cannot."""
+    return coverage.lacks(action) if BY_DEVICE.get(device) == "triton" else None
 
 
 def choose(call: Call) -> Choice:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from ..chain.building import resized
 from ..chain.call import Call, autocast_dtype, checked_call, is_channels_last, remember
 from ..chain.ops import Affine, Chain, Conv, Norm, Role
 
@@ -34,8 +35,6 @@ class FrozenChain:
         self.tensors: list[Tensor] = []
         for link in chain.links:
             own = {role: next(given).detach() for role in link.roles}
-            if isinstance(link.op, Conv) and link.op.linear and own["weight"].dim() == 2:
-                own["weight"] = own["weight"][:, :, None, None]
             if isinstance(link.op, Conv) and link.norm and not link.takes_statistics:
                 self.tensors += _fold_norm(link.norm, own)
                 op = dataclasses.replace(link.op, bias=True)
@@ -46,13 +45,16 @@ class FrozenChain:
         self.chain = Chain(chain.inputs, tuple(links), chain.outputs)
         self._calls: dict[Hashable, Call] = {}
 
-    def describe(self, inputs: Sequence[Tensor]) -> Call:
-        """``describe_call``, which here need only look at the inputs."""
+    def describe(
+        self, inputs: Sequence[Tensor], sizes: Mapping[int, tuple[int, int]] | None = None
+    ) -> Call:
+        """``describe_call``, which here need only look at the inputs and the links' sizes."""
         traits = [(x.shape, x.dtype, x.device) for x in inputs]
         autocast = autocast_dtype(inputs[0].device.type)
-        key = (autocast, is_channels_last(inputs[0]), *traits)
+        key = (autocast, is_channels_last(inputs[0]), *traits, *(sizes or {}).values())
         call = self._calls.get(key)
         if call is None:
-            call = checked_call(self.chain, [*inputs, *self.tensors], autocast, grad=False)
+            chain = resized(self.chain, sizes or {})
+            call = checked_call(chain, [*inputs, *self.tensors], autocast, grad=False)
             call = remember(self._calls, key, dataclasses.replace(call, frozen=True))
         return call

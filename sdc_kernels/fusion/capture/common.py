@@ -39,8 +39,9 @@ class Obstacle(Exception):
         self.reason, self.location = reason, location_in(frames)
 
 
-def _width(x: Tensor) -> int:
-    return x.size(1) if x.dim() == 4 else -1
+def _width(x: Tensor) -> tuple[int, bool]:
+    """With the device, since a GPU's chains are cut where its kernels lack an op."""
+    return x.size(1) if x.dim() == 4 else -1, x.is_cuda
 
 
 def signature_of(

@@ -26,7 +26,10 @@ LEAVES: list[Callable[..., Any]] = []
 _READ = {nn.Sequential, nn.ModuleList, nn.Identity, nn.Flatten, nn.Dropout, nn.Dropout2d}
 _READ |= {nn.Conv2d, nn.Linear, nn.BatchNorm2d, nn.Upsample, nn.ChannelShuffle, nn.MaxPool2d}
 _READ |= {nn.AvgPool2d, nn.AdaptiveAvgPool2d, nn.ReLU, nn.ReLU6, nn.Hardtanh, nn.SiLU, nn.Sigmoid}
-_READ |= {nn.Hardswish, nn.Hardsigmoid}
+_READ |= {nn.Hardswish, nn.Hardsigmoid, nn.GELU, nn.LeakyReLU, nn.ELU, nn.GLU, nn.Dropout1d}
+_READ |= {nn.Conv1d, nn.BatchNorm1d, nn.MaxPool1d, nn.AvgPool1d, nn.AdaptiveAvgPool1d}
+_READ |= {nn.ZeroPad1d, nn.ZeroPad2d, nn.ConstantPad1d, nn.ConstantPad2d}
+_READ |= {nn.UpsamplingNearest2d, nn.UpsamplingBilinear2d}
 """The classes whose forwards are read. Any other stock layer is one node, which calls it."""
 
 
@@ -73,25 +76,38 @@ def is_known_throughout(root: nn.Module) -> bool:
     return all(map(is_unpatched, functions)) and ORDINARY.issuperset(map(type, tensors))
 
 
-@leaf
-def batch_norm(x: Tensor, *args: Any) -> Tensor:
-    """``BatchNorm2d``'s forward, on ``F.batch_norm``'s arguments and then the batch counter."""
+def _normalise(x: Tensor, ranks: tuple[int, ...], *args: Any) -> Tensor:
     mean, variance, scale, shift, training, momentum, eps, counter = args
-    if x.dim() != 4:
-        raise ValueError(f"expected 4D input (got {x.dim()}D input)")
+    if x.dim() not in ranks:
+        expected = " or ".join(f"{rank}D" for rank in ranks)
+        raise ValueError(f"expected {expected} input (got {x.dim()}D input)")
     if counter is not None:
         counter.add_(1)
         momentum = 1 / float(counter) if momentum is None else momentum
     return F.batch_norm(x, mean, variance, scale, shift, training, momentum or 0.0, eps)
 
 
-def _norm_forward(norm: Any, x: Tensor) -> Tensor:
+@leaf
+def batch_norm(x: Tensor, *args: Any) -> Tensor:
+    """``BatchNorm2d``'s forward, on ``F.batch_norm``'s arguments and then the batch counter."""
+    return _normalise(x, (4,), *args)
+
+
+@leaf
+def batch_norm1d(x: Tensor, *args: Any) -> Tensor:
+    return _normalise(x, (2, 3), *args)
+
+
+_NORMS = {nn.BatchNorm1d: batch_norm1d, nn.BatchNorm2d: batch_norm}
+
+
+def _norm_forward(function: Callable[..., Tensor], norm: Any, x: Tensor) -> Tensor:
     tracks = norm.training and norm.track_running_stats
     running = (norm.running_mean, norm.running_var) if tracks or not norm.training else (None, None)
     training = norm.training or all(buffer is None for buffer in running)
     counter = norm.num_batches_tracked if tracks else None
     settings = training, norm.momentum, norm.eps
-    return batch_norm(x, *running, norm.weight, norm.bias, *settings, counter)
+    return function(x, *running, norm.weight, norm.bias, *settings, counter)
 
 
 class _Self:
@@ -115,7 +131,9 @@ class _Self:
         reader, module, cls = self._reader, self._module, type(self._module)
         reader.stack.append(module)
         if cls in _READ:
-            forward = _norm_forward if cls is nn.BatchNorm2d else cls.forward
+            forward = (
+                functools.partial(_norm_forward, _NORMS[cls]) if cls in _NORMS else cls.forward
+            )
             result = forward(self, *args, **kwargs)
         else:
             call = lambda *args, **kwargs: module(*args, **kwargs)  # noqa: E731
@@ -157,7 +175,8 @@ class _Reader(fx.proxy.GraphAppendingTracer):
     def argument(self, value: Any) -> Any:
         if type(value) in (tuple, list):
             return type(value)(map(self.argument, value))
-        return self.placeholder(value, channels=value.dim() == 4 and value.size(1))
+        channels = value.dim() == 4 and value.size(1)
+        return self.placeholder(value, channels=channels, device=value.device.type)
 
     def stored(self, module: nn.Module, name: str) -> fx.Proxy | None:
         home = next(h for h in ("__dict__", PARAMETERS, BUFFERS) if name in getattr(module, h))

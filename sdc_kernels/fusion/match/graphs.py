@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import fx
 
-from ...chain.ops import Conv
 from ...torch_private import GET_DATA
-from .regions import Region, cut
+from .cutting import cut, is_anchor
+from .regions import Region
 from .rules import recognise
 from .segments import FrozenSegment, Segment
 from .steps import Step
@@ -31,29 +31,36 @@ class Match:
     Args:
         held: The placeholders that a frozen model owns.
         whole_gradients: False lets one chain both return a tensor and go on from it.
+        compiled: Whether a compiler will trace the result.
     """
 
-    def __init__(self, graph: fx.Graph, held: set[fx.Node], whole_gradients: bool = True) -> None:
+    def __init__(
+        self,
+        graph: fx.Graph,
+        held: set[fx.Node],
+        whole_gradients: bool = True,
+        compiled: bool = False,
+    ) -> None:
         self.source = graph
         self.segments: list[Segment] = []
         self.left: list[tuple[Step, str]] = []
         """The calls that run in PyTorch, each with the reason."""
-        steps = recognise(graph, held)
+        steps = recognise(graph, held, compiled)
+        self._constants = {step.node for step in steps if step.held} - held
         shown = {read.origin for step in steps if _shows_its_reads(step) for read in step.reads}
         changing = shown | {step for step in steps if step.node.op in ("placeholder", "get_attr")}
-        for part in reversed(list(cut(steps, shown if whole_gradients else set()))):
+        changing |= {step.origin for step in steps if step.aside and step.writes}
+        for part in reversed(cut(steps, shown if whole_gradients else set())):
             if isinstance(part, Step):  # It may change what it reads.
                 changing.update(read.origin for read in part.reads)
                 if part.node.op != "output":
                     self.left.append((part, _reason(part)))
-            elif _is_worthwhile(part):
+            elif any(map(is_anchor, part)):
                 region = Region(part)
-                folds = region.tensors[0].held
-                inputs = [x for x in region.inputs if x.origin in changing]
-                self.segments.append((FrozenSegment if folds else Segment)(region, inputs))
+                folds = region.tensors[0].held and not region.dropouts
+                self.segments.append((FrozenSegment if folds else Segment)(region, changing))
             else:
-                convs = (step for step in reversed(part) if isinstance(step.action, Conv))
-                self.left += [(step, _DENSE) for step in convs]
+                self.left += [(step, _DENSE) for step in reversed(part) if step.conv]
         self.segments.reverse()
         self.left.reverse()
 
@@ -66,12 +73,15 @@ class Match:
         copies: dict[Any, Any] = {None: None}
 
         def copy_of(node: Any) -> fx.Node:
-            if node not in copies:
+            if node in self._constants and node not in copies:  # No chain has folded it.
+                copies[node] = graph.node_copy(node, copy_of)
+            elif node not in copies:
                 copies[node] = graph.call_function(operator.getitem, (bundle, inputs[node]))
             return copies[node]
 
         ends = {segment.region.nodes[-1]: segment for segment in self.segments}
         skipped = {*inputs, *(node for segment in self.segments for node in segment.region.nodes)}
+        skipped |= self._constants
         for node in self.source.nodes:
             if node not in skipped:
                 copies[node] = graph.node_copy(node, copy_of)
@@ -101,18 +111,13 @@ def _caller(segment: Segment, places: dict[Any, int]) -> Callable[..., Any]:
 _DENSE = "no depthwise or grouped conv can share its chain, and PyTorch runs dense convs well"
 
 
-def _is_worthwhile(steps: list[Step]) -> bool:
-    """Dense convs alone gain only from freezing, which folds their norms."""
-    return any(
-        step.action.groups > 1 or step.tensors["weight"].held or step.owner.always_fused
-        for step in steps
-        if isinstance(step.action, Conv)
-    )
-
-
 def _reason(step: Step) -> str:
+    if step.obstacle:
+        return step.obstacle
     if step.in_place:
         return "it overwrites a tensor from outside its chain; write it out of place"
-    if step.action is not None or step.view:
+    if step.drops:
+        return "it would gain nothing at the edge of a chain"
+    if step.links or step.view:
         return "its input was flattened or reshaped in an earlier chain"
-    return step.obstacle or f"chains have no {step.name}, or none of this form"
+    return f"chains have no {step.name}, or none of this form"
