@@ -109,7 +109,8 @@ struct PlanewisePatch {
     const int operands = node.source_channels() / node.channels;
     for (int operand = 0; operand < operands; ++operand)
       for_each_run_of(operand, [&](ChannelRun run, int at) {
-        if (worker.plan.nodes[run.value].gradient.shared_with != outputs.value)
+        const bool shares = worker.plan.nodes[run.value].gradient.shared_with == outputs.value;
+        if (!shares || !passes_back_unchanged(worker, run))
           pass_back(worker, run, positions, grads.from(at));
       });
   }

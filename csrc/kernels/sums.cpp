@@ -120,18 +120,19 @@ void pass_back(const Worker& worker, ChannelRun run, Range positions, Rows from)
   const bool summed = plan.gradient.needs_sums && !unchanged;
   // Where nothing depends on the raw results, they may not be there, and any numbers will do.
   const bool reads_raw = plan.gradient.reads_raw && !unchanged;
-  const PassBack operands{.channels = run.size,
-                          .positions = positions.size(),
-                          .given = from,
-                          .raw = reads_raw ? worker.planes(run, positions) : from,
-                          .grads = worker.gradients(run, positions),
-                          .scales = affine.scale + run.channel,
-                          .shifts = affine.shift + run.channel,
-                          .centers = affine.center + run.channel,
-                          .alpha = node.alpha,
-                          .live = &live.lanes[positions.begin],
-                          .sums = summed ? worker.sums + plan.first_channel + run.channel : nullptr,
-                          .uncached = node.uncached && run.overwrite};
+  const PassBack operands{
+      .channels = run.size,
+      .positions = positions.size(),
+      .given = from,
+      .raw = reads_raw ? worker.planes(run, positions) : from,
+      .grads = worker.gradients(run, positions),
+      .scales = affine.scale + run.channel,
+      .shifts = affine.shift + run.channel,
+      .centers = affine.center + run.channel,
+      .alpha = node.alpha,
+      .live = &live.lanes[positions.begin],
+      .sums = summed ? worker.sums + plan.first_channel + run.channel : nullptr,
+      .uncached = node.uncached && run.overwrite && plan.gradient.shared_with < 0};
   const Activation activation = unchanged ? Activation::kNone : node.activation;
   const Earlier held = run.overwrite   ? Earlier::kNone
                        : run.completes ? Earlier::kUnactivated

@@ -31,24 +31,33 @@ void find_overwrites(Plan& plan, ChannelRuns& runs, std::vector<bool>& reached) 
     reached[run.value] = true;
 }
 
-// A sum passes its gradient on as it is, so one operand can take the planes over without a copy.
+// A sum passes its gradient on as it is, so operands can have its planes in place of a copy: one
+// that goes on to add to them, or any number that only read them.
 void share_gradient(Plan& plan, int index) {
   const Node& node = plan.graph.nodes[index];
   if (node.op != OpKind::kSum || node.norm != NormKind::kNone ||
       plan.stage_of(index).sliced_nodes().size() + plan.stage_of(index).projects > 1)
     return;
+  std::vector<int> writers;
+  std::vector<int> readers;
   int at = 0;
   for (const ChannelRun& run : node.sources) {
     const Node& source = plan.graph.nodes[run.value];
-    GradientPlan& gradient = plan.nodes[run.value].gradient;
+    const GradientPlan& gradient = plan.nodes[run.value].gradient;
     const bool is_operand = at % node.channels == 0 && run.size == node.channels;
-    const bool is_copied = run.overwrite && gradient.completer >= 0 && !run.completes;
-    if (source.needs_grad && is_operand && run.size == source.channels && is_copied) {
-      gradient.shared_with = index;
-      return;
-    }
     at += run.size;
+    if (!source.needs_grad || !is_operand || run.size != source.channels || !run.overwrite)
+      continue;
+    const bool may_share_on = source.op == OpKind::kSum && source.norm == NormKind::kNone;
+    if (gradient.completer >= 0 && !run.completes) {
+      writers = {run.value};
+    } else if (run.completes && source.activation == Activation::kNone &&
+               !gradient.affine_in_place && !may_share_on) {
+      readers.push_back(run.value);
+    }
   }
+  for (int value : readers.size() > writers.size() ? readers : writers)
+    plan.nodes[value].gradient.shared_with = index;
 }
 
 }  // namespace

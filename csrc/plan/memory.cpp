@@ -214,11 +214,12 @@ class MemoryPlanner {
 
   // The earliest node whose gradient goes on in this one's planes.
   int last_heir(int index) const {
-    for (int earlier = index - 1; earlier >= 0; --earlier) {
+    int last = index;
+    for (int earlier = 0; earlier < index; ++earlier) {
       if (plan_.nodes[earlier].gradient.shared_with == index)
-        index = earlier;
+        last = std::min(last, last_heir(earlier));
     }
-    return index;
+    return last;
   }
 
   Plan& plan_;

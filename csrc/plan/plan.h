@@ -73,7 +73,7 @@ struct GradientPlan {
   // The reader whose backward comes last, if it can take the whole gradient through the activation.
   // The others then only add to it.
   int completer = -1;
-  int shared_with = -1;          // A sum that reads the node, and whose planes these take over.
+  int shared_with = -1;          // A sum that reads the node, and whose planes these are too.
   bool reads_raw = false;        // It depends on the node's raw results.
   bool needs_sums = false;       // The bias or the norm needs its ChannelSums.
   bool starts_at_zero = false;   // No reader overwrites all of it.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from math import ceil, prod
 from typing import NamedTuple
 
 from ..chain import analysis
@@ -94,6 +95,8 @@ def _describe_op(node: Node, op: Op, sources: list[Shape]) -> None:
             node.op = OpKind.PRODUCT if sources[1] == source else OpKind.GATE
         case _:
             node.op = OpKind.MEAN if isinstance(op, Mean) else OpKind.SUM
+    if node.op == OpKind.RESAMPLE:
+        node.macs = ceil(len(node.row_blends) * len(node.column_blends) / prod(size))
 
 
 def _describe_ending(node: Node, link: Link) -> None:

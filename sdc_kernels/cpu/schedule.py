@@ -10,7 +10,7 @@ from ..chain.call import Call
 from ..chain.shapes import Slide
 from .direct import direct_rows
 from .graph import ChannelRun, Graph, Node, OpKind, Stage
-from .joins import divide_norms
+from .simplifying import simplify
 from .lowering import lower
 from .slicing import CHEAP_MACS, choose_slices
 from .tiling import apply_tiles, choose_tiles
@@ -54,7 +54,7 @@ def _projects(graph: Graph, stage: Stage, index: int, readers: dict[int, list[in
         return False
     if last.op in (*UNSLICED, OpKind.MEAN, OpKind.SUM):
         return False
-    if last.op == OpKind.DENSE and (last.slides or last.channels <= 2 * node.channels):
+    if last.op == OpKind.DENSE and (last.slides or last.channels < 2 * node.channels):
         return False
     # Tiles may differ on the two sides of a stride, even where a 1x1 map stays 1x1.
     strided = [i for i in range(stage.begin, index) if graph.nodes[i].stride_area > 1]
@@ -88,7 +88,7 @@ def _suits_winograd(graph: Graph, node: Node, lanes: int) -> bool:
 def schedule(call: Call, module: ModuleType, threads: int) -> Graph:
     """For one instruction set's module. Raises NotImplementedError if it has no way to run it."""
     graph, lanes = lower(call), module.LANES
-    divide_norms(graph)
+    simplify(graph)
     macs = sum(n.channels * n.grid.height * n.grid.width * (n.macs + 8) for n in graph.nodes)
     threads = max(min(threads, graph.batch * macs // MACS_PER_THREAD), 1)
     sharers = (
