@@ -12,7 +12,9 @@ from . import blends, costs
 from .graph import ChannelRun, Graph, Grid, Node, NormKind, OpKind, Stage, Tiles
 
 # Rough costs in cycles, per vector unless they say otherwise.
-ELEMENT, HALO, MASK, RETILE, TRANSPOSE = 3.0, 2.0, 0.3, 16.0, 4.0
+ELEMENT, HALO, MASK, RETILE, TRANSPOSE = 3.0, 2.0, 0.3, 8.0, 4.0
+DRIFT = 2.0
+"""For each tile along an axis, where resampling takes each from other places in their tiles."""
 NEW_ROW = 20.0
 """For each lane to move on to another row of a tensor. Rows that follow each other are one."""
 LONG_ROWS = 1.0
@@ -124,6 +126,11 @@ def _levels(graph: Graph, covers: list[_Covers]) -> dict[_Covers, _Level]:
     return levels
 
 
+def _drift(source: Grid, result: Grid, tiles: Tiles) -> float:
+    drifts = (source[2 + axis] * result[axis] != result[2 + axis] * source[axis] for axis in (0, 1))
+    return DRIFT * sum(itertools.compress(tiles, drifts))
+
+
 def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) -> None:
     """Sets ``tiles`` and ``pass_images`` to the cheapest that the graph allows."""
     entries, covers = _covers(graph)
@@ -132,12 +139,13 @@ def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) ->
     training = any(node.needs_grad for node in graph.nodes)
     weight, channel = (TRAINED_WEIGHT, TRAINED_CHANNEL) if training else (WEIGHT, CHANNEL)
     per_pass = sum(node.channels * (node.macs * weight + channel) for node in graph.nodes)
-    # The channels that may have to change from one grid to another.
+    # The channels that are resampled, or that may have to change from one grid to another.
     handed = collections.Counter[tuple[_Covers, _Covers]]()
     for stage, entry in zip(graph.stages, entries, strict=True):
         first = graph.nodes[stage.begin]
-        if (source := covers[first.sources[0].value]) != entry and first.op != OpKind.RESAMPLE:
-            handed[source, entry] += first.source_channels
+        target = covers[stage.begin] if first.op == OpKind.RESAMPLE else entry
+        if (source := covers[first.sources[0].value]) != target:
+            handed[source, target] += first.source_channels
     vector = 4 * lanes
 
     def cycles(tiles: Tiles, images: int) -> float:
@@ -162,9 +170,10 @@ def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) ->
             halo += (tiles.across > 1) * height * level.halo_columns
             halo += (min(tiles) > 1) * level.halo_corners
             total += vectors * each + blocks * halo * HALO
-        for (source, entry), channels in handed.items():
-            if (wanted := entry.grid(tiles)) != source.grid(tiles):
-                total += blocks * wanted.tile_height * wanted.tile_width * channels * RETILE
+        for (source, target), channels in handed.items():
+            if (wanted := target.grid(tiles)) != (given := source.grid(tiles)):
+                vectors = blocks * wanted.tile_height * wanted.tile_width
+                total += vectors * channels * (RETILE + _drift(given, wanted, tiles))
         return total * ceil(passes / teams) / (threads // teams) ** SHARING
 
     choices = []
