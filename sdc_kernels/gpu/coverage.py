@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-from ..chain.ops import Activation, Affine, Conv, Norm, Op, Pool, Resize, Standardise
+from ..chain.ops import Activation, Affine, Norm, Op, Resize
 from ..chain.shapes import both
+
+LONGEST_RESIZED_SIDE = 2**21
+"""Up to here, float32 finds the outputs that read an input to within one."""
 
 
 def lacks(action: Op | Norm | Affine | Activation) -> str | None:
     """Why there is no kernel for it, or None if there is one."""
-    missing = isinstance(action, Affine | Standardise)
-    if isinstance(action, Activation):
-        missing = action > Activation.HARDSIGMOID
-    elif isinstance(action, Resize):
-        down, across = both(action.scale or 0.5)
-        missing = action.mode != "nearest" or down != across or down % 1 > 0
-    elif isinstance(action, Conv | Pool):
-        sizes = action.kernel, action.stride, action.padding
-        missing = any(isinstance(size, tuple) and len(set(size)) > 1 for size in sizes)
-        if isinstance(action, Conv):
-            missing |= both(action.dilation) != (1, 1)
-        else:
-            missing |= action.ceil_mode or not action.count_include_pad
-    return f"Triton has no kernel for {action!r}" if missing else None
+    if isinstance(action, Resize) and max(both(action.size or 0)) > LONGEST_RESIZED_SIDE:
+        return "a resized side has over 2^21 pixels"
+    return None

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..chain.analysis import slot_size, trains_fixed_statistics
 from ..chain.call import Call, is_channels_last
-from ..chain.ops import Product
+from ..chain.ops import Resize
 from .coverage import lacks
 from .plan.backward import BackwardPlan, plan_backward
 from .plan.forward import plan_forward
@@ -78,11 +78,12 @@ def _device_problem(device: torch.device) -> str | None:
 def _call_problem(call: Call) -> str | None:
     if others := {*call.dtypes, *call.tensor_dtypes} - _DTYPES:
         return f"there are no kernels for {others.pop()}"
-    for link in call.chain.links:
-        if problem := lacks(link.op) or lacks(link.activation) or (link.norm and lacks(link.norm)):
+    for value, link in enumerate(call.chain.links, call.chain.inputs):
+        op = link.op
+        if isinstance(op, Resize):  # Its limit is on the sides that this call gives it.
+            op = Resize(size=max(*call.shapes[value][2:], *call.shapes[link.sources[0]][2:]))
+        if problem := lacks(op) or lacks(link.activation) or (link.norm and lacks(link.norm)):
             return problem
-        if isinstance(link.op, Product) and call.shapes[link.sources[1]][2:] != (1, 1):
-            return "Triton has no kernel for a product of two maps"
     if trains_fixed_statistics(call):
         return "a norm's mean or variance needs a gradient"
     sizes = [max(n, c) * h * w for n, c, h, w in call.shapes]

@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import triton_private
-from .kernels import channelwise, depthwise, depthwise_gradients, gemm, totals
+from .kernels import channelwise, depthwise, depthwise_gradients, gemm, pixel_sums, totals
 from .plan.launches import Buffer, LaunchPlan, Size, buffers_in
 from .records import CONSTANT_RECORDS, Path, leaves, map_leaves
 
@@ -31,6 +31,8 @@ KERNELS = {
         depthwise_gradients.depthwise_backward,
         gemm.gemm_forward,
         gemm.gemm_backward,
+        pixel_sums.pixel_moments,
+        pixel_sums.pixel_gradient_sums,
         totals.total_statistics,
         totals.total_gradients,
     )
@@ -100,7 +102,7 @@ def _expression(node: Any) -> str:
 
 class Launch:
     def __init__(self, plan: LaunchPlan) -> None:
-        self.kernel, self.grid = KERNELS[plan.kernel], (*plan.grid, 1)
+        self.kernel, self.grid = KERNELS[plan.kernel], (*plan.grid, 1)[:3]
         arguments = map_leaves(_mark_constants, plan.arguments, whole=CONSTANT_RECORDS)
         names = triton_private.parameter_names(self.kernel)[len(arguments) :]
         self.arguments = (*arguments, *(tl.constexpr(plan.constants[name]) for name in names))

@@ -11,6 +11,8 @@ still missing then read as None. A tuple of only constants has its final type fr
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from ..chain.shapes import Slide
+
 Path = tuple[int, ...]
 """Where an argument is: its index among a launch's arguments, then in each tuple around it."""
 
@@ -38,13 +40,30 @@ class MapLayout(NamedTuple):
 
 class NamedActivation(NamedTuple):
     name: str
+    alpha: float
 
 
 class Window(NamedTuple):
-    kernel: int = 1
-    stride: int = 1
-    pad_top: int = 0
-    pad_left: int = 0
+    down: Slide
+    across: Slide
+
+
+class Cut(NamedTuple):
+    """Each piece of a window starts this many of its rows or columns after the one before."""
+
+    leading: int
+    """How many pieces come before the last: none, for a window that is unrolled whole."""
+    rows: int
+    columns: int
+
+
+class Pieces(NamedTuple):
+    """A depthwise kernel unrolls one piece of a large window, and loops over the pieces."""
+
+    cut: Cut
+    whole: Window
+    full: Window
+    last: Window
 
 
 class Cell(NamedTuple):
@@ -84,7 +103,7 @@ class Runs(NamedTuple):
     length: int
 
 
-CONSTANT_RECORDS = MapLayout, NamedActivation, Window, Cell, Steps, PartStep, Runs
+CONSTANT_RECORDS = MapLayout, NamedActivation, Slide, Cut, Cell, Steps, PartStep, Runs
 
 
 class Maps(NamedTuple):
@@ -107,15 +126,19 @@ class Tally(NamedTuple):
 
 
 class Normalizer(NamedTuple):
+    """A BatchNorm, or an ``Affine``, which has a factor and an offset in place of statistics."""
+
     mean: Any
     variance: Any
     scale: Any
     shift: Any
-    eps: float
-    correction: float
+    eps: Any
+    correction: Any
     """Turns the stored variance into the one to divide by: batch statistics are kept unbiased."""
     tally: Any = None
     """Set for the launch that works out the mean and variance, and stores them."""
+    factor: Any = None
+    offset: Any = None
 
 
 class Value(NamedTuple):
@@ -124,6 +147,14 @@ class Value(NamedTuple):
     raw: Maps
     norm: Any = None
     activation: Any = None
+
+
+class Selection(NamedTuple):
+    """Some channels of a value."""
+
+    value: Value
+    table: Any
+    channels: int
 
 
 class Result(NamedTuple):
@@ -191,6 +222,14 @@ class Geometry(NamedTuple):
     out_width: int
     out_area: int
     window: Window
+
+
+class Ruler(NamedTuple):
+    """Along one axis of a resized map, an output lies at input ``output * step + origin``."""
+
+    step: float
+    origin: float
+    inverse: float
 
 
 class Product(NamedTuple):

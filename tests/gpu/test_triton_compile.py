@@ -48,3 +48,9 @@ def test_every_kernel_compiles_without_spills(target, dtypes):
 
 def test_every_window_and_activation_compiles_without_spills():
     assert compiled("every_option", "sm_90", "bf16")["bf16"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("target", "dtypes"), [("sm_90", "fp32 bf16"), ("gfx942", "bf16")])
+def test_long_windows_and_resampling_compile_without_spills(target, dtypes):
+    assert all(compiled("every_window", target, *dtypes.split()).values())

@@ -17,7 +17,7 @@ from triton_plans import launches, on_triton
 import sdc_kernels as sk
 from sdc_kernels.chain import reference
 from sdc_kernels.chain.call import describe_call
-from sdc_kernels.chain.ops import Chain, Conv, Link, Sum
+from sdc_kernels.chain.ops import Chain, Conv, Link, Resize, Sum
 from sdc_kernels.gpu import executor
 from sdc_kernels.gpu.plan.interpreter_tiling import InterpreterTiling
 from sdc_kernels.gpu.plan.tiling import Tiling
@@ -126,12 +126,13 @@ def test_frozen_chain_takes_at_most_one_launch_a_link(backend):
     [
         ((2, 3, 4, 4), torch.float64, "float64"),
         ((1, 3, 2**15, 2**15), torch.float32, r"over 2\^30 elements"),
+        ((1, 3, 1, 2**21), torch.float32, r"resized side has over 2\^21"),
     ],
 )
 def test_refusals_name_their_cause(size, dtype, reason):
     x = torch.empty(size, dtype=dtype, device="meta")
     with sk.use_backend("triton"), pytest.raises(RuntimeError, match=reason):
-        choose(describe_call(single(Sum()), [x]))
+        choose(describe_call(single(Resize(2.0)), [x]))
 
 
 @pytest.mark.parametrize("version", ["2.3.1", "3.5.1+git1a2b3c4"])

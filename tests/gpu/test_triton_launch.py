@@ -5,7 +5,7 @@ import pytest
 import torch
 import triton.language as tl
 from harness import random_operands
-from triton_plans import every_kernel, every_option
+from triton_plans import every_kernel, every_option, every_window
 
 from sdc_kernels.chain.call import describe_call
 from sdc_kernels.gpu import executor
@@ -36,7 +36,7 @@ def tuples_in(node):
             yield from tuples_in(child)
 
 
-@pytest.mark.parametrize("suite", [every_kernel, every_option])
+@pytest.mark.parametrize("suite", [every_kernel, every_option, every_window])
 def test_no_constant_shares_a_tuple_with_anything_else(suite):
     """Triton 3.6 can read such a constant as None, and its interpreter does not show that."""
     for launch in suite(torch.float32):

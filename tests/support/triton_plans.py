@@ -15,7 +15,18 @@ from harness import random_operands
 from triton.backends.compiler import GPUTarget
 
 from sdc_kernels.chain.call import describe_call
-from sdc_kernels.chain.ops import Activation, Chain, Conv, Link, Mean, Pool, Product, Resize
+from sdc_kernels.chain.ops import (
+    Activation,
+    Affine,
+    Chain,
+    Conv,
+    Link,
+    Mean,
+    Pool,
+    Product,
+    Resize,
+    Standardise,
+)
 from sdc_kernels.gpu import executor, triton_private
 
 TARGETS = {
@@ -44,9 +55,11 @@ def launches(chain, size, dtype=torch.float32, layout=torch.contiguous_format, t
 def every_kernel(dtype):
     """An SdcBlock with large tiles, and the kernels that it does not use."""
     gated = Chain(1, (Link(Mean(), (0,)), Link(Product(), (0, 1))), (2,))
+    standardised = launches(chains.single(Standardise()), (128, 96, 8, 8), dtype)
     return [
         *launches(chains.sdc(96, expansion=3), (128, 96, 16, 16), dtype),
         *launches(gated, (128, 96, 8, 8), dtype),
+        *(launch for launch in standardised if launch.kernel.__name__.startswith("pixel")),
     ]
 
 
@@ -66,6 +79,25 @@ def every_option(dtype):
         *launches(Chain(1, links, (8,)), (32, 3, 56, 56), dtype, torch.channels_last),
         *launches(chains.successive(64), (32, 64, 7, 7), dtype, torch.channels_last),
     ]
+
+
+def every_window(dtype):
+    """Windows in pieces or with holes, and the ops and activations that go with them."""
+    both = Affine(scale=True, shift=True)
+    links = (
+        Link(Conv(32, (1, 35), (1, 2), (0, 0, 34, 0), 32), (0,), BATCH, Activation.ELU, 1.0),
+        Link(Conv(32, 3, 1, "same", 32, dilation=(2, 24)), (1,), both, Activation.GELU_TANH),
+        Link(Conv(64, (20, 1), groups=32), (2,), BATCH),
+        Link(Standardise(), (3,), both),
+        Link(Conv(64, bias=True, linear=True), (4,), Affine(factor=0.5), Activation.GELU),
+        Link(Product(), (4, 5), None, Activation.LEAKY_RELU, 0.1),
+        Link(Pool("avg", (3, 2), 2, (1, 0), True, False), (6,)),
+        Link(Resize(size=(9, 31), mode="bilinear"), (7,)),
+        Link(Conv(32, (3, 1), (2, 1), (0, 1, 0, 0), dilation=2), (8,)),
+    )
+    layouts = torch.contiguous_format, torch.channels_last
+    chain = Chain(1, links, (9,))
+    return [each for layout in layouts for each in launches(chain, (8, 32, 28, 64), dtype, layout)]
 
 
 def spilled_bytes(kernel):

@@ -10,7 +10,19 @@ from chains import BATCH, FIXED, RELU
 from harness import random_operands
 
 from sdc_kernels.chain.call import describe_call
-from sdc_kernels.chain.ops import Chain, Conv, Link, Mean
+from sdc_kernels.chain.ops import (
+    Activation,
+    Affine,
+    Chain,
+    Conv,
+    Link,
+    Mean,
+    Pool,
+    Product,
+    Resize,
+    Standardise,
+    Sum,
+)
 from sdc_kernels.runtime.backends import CheckedKernels, load
 from sdc_kernels.runtime.trial import samples
 from sdc_kernels.runtime.trial.examination import Broken, Examination, Wrong
@@ -102,6 +114,30 @@ def test_the_cpu_kernels_pass(rigged, build, precision):
     assert len(exam.race(exam.check(), None)) == 2
 
 
+def modern(blocks):
+    """ConvNeXt's and StarNet's blocks in turn, with scales that could make values grow or fade."""
+    links, both = [], Affine(scale=True, shift=True)
+    for start in range(0, 8 * blocks, 8):
+        links += [
+            Link(Conv(8, (1, 7), 1, "same", 8, True, dilation=2), (start,)),
+            Link(Standardise(), (start + 1,), both),
+            Link(Conv(8, bias=True), (start + 2,), None, Activation.GELU),
+            Link(Conv(8), (start + 2,), both, Activation.LEAKY_RELU, 0.1),
+            Link(Product(), (start + 3, start + 4), Affine(factor=0.5), Activation.ELU, 1.0),
+            Link(Pool("avg", (1, 3), (1, 2), (0, 1), True, False), (start + 5,), both),
+            Link(Resize(size=8, mode="bilinear"), (start + 6,), Affine(scale=True)),
+            Link(Sum(), (start, start + 7)),
+        ]
+    return Chain(1, tuple(links), (len(links),))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_deep_chain_of_affines_and_products_is_judged_closely(rigged, precision):
+    given = situation(modern(6), precision=precision)
+    bounds = Examination(given, CheckedKernels(load("cpu"))).check()
+    assert max(bounds.values()) < (2e-4 if precision == "fp32" else 0.05)
+
+
 POOLED = Chain(1, (*deep(1, BATCH).links, Link(Mean(), (2,)), Link(Conv(8), (3,), BATCH)), (4,))
 
 
@@ -121,6 +157,14 @@ def test_tf32_passes_only_where_it_is_allowed(rigged, chain, batch):
     assert exam.race(exam.check(), None)
     with pytest.raises(Wrong):
         Examination(situation(chain, (batch, 8, 8, 8)), rigged).check()
+
+
+def test_long_signals_are_cropped_to_hold_the_longest_window():
+    chain = chains.single(Conv(64, (1, 87), 1, "same", 64, dilation=2), BATCH)
+    with torch.device("meta"):
+        operands = random_operands(chain, [(8, 64, 1, 1_000_004)])
+    small = few_images(Situation.of(describe_call(chain, operands), operands))
+    assert small.call.shapes[0] == (4, 64, 1, 180)
 
 
 @pytest.mark.parametrize("size", [(64, 6, 1080, 1920), (1, 6, 4002, 1000)])

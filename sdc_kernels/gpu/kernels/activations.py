@@ -5,6 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..records import NamedActivation
+
 
 class Activated(NamedTuple):
     """The compiler drops whichever goes unused."""
@@ -20,7 +22,8 @@ def _clamp(x: tl.tensor, low: tl.constexpr, high: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def activate(x: tl.tensor, NAME: tl.constexpr) -> Activated:
+def activate(x: tl.tensor, activation: NamedActivation) -> Activated:
+    NAME: tl.constexpr = activation.name
     if NAME == "RELU":
         y = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
         slope = tl.where(x <= 0, 0.0, 1.0)
@@ -37,6 +40,25 @@ def activate(x: tl.tensor, NAME: tl.constexpr) -> Activated:
     elif NAME == "SIGMOID":
         y = 1 / (1 + tl.exp(-x))
         slope = y * (1 - y)
+    elif NAME == "LEAKY_RELU":
+        slope = tl.where(x > 0, 1.0, activation.alpha)
+        y = x * slope
+    elif NAME == "ELU":
+        power = tl.exp(tl.where(x > 0, 0.0, x))
+        # Near zero, taking 1 from the power would leave few of its digits.
+        series = x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24))))
+        y = tl.where(x > 0, x, tl.where(x > -1 / 16, series, power - 1) * activation.alpha)
+        slope = tl.where(x > 0, 1.0, power * activation.alpha)
+    elif NAME == "GELU":
+        gate = 0.5 + 0.5 * tl.erf(x * 0.5**0.5)
+        y = x * gate
+        slope = gate + x * tl.exp(-0.5 * x * x) * 0.3989422804014327  # 1 / sqrt(2 pi)
+    elif NAME == "GELU_TANH":
+        # (1 + tanh(u)) / 2 is the sigmoid of 2u.
+        GAIN: tl.constexpr = 1.5957691216057308  # sqrt(8 / pi)
+        gate = 1 / (1 + tl.exp(x * (-GAIN - GAIN * 0.044715 * x * x)))
+        y = x * gate
+        slope = gate + y * (1 - gate) * (GAIN + GAIN * 3 * 0.044715 * x * x)
     else:
         tl.static_assert(NAME == "HARDSIGMOID", "this activation has no kernel")
         y = _clamp(x + 3, 0.0, 6.0) * (1 / 6)

@@ -6,6 +6,7 @@ either side of its own:
 
 - "load": from memory, like all its other pixels, one at a time.
 - "share": from the lanes beside it. Cells fill a row exactly, and load each row as one vector.
+- "fetch": as "share", but from memory, as the vectors of the cells beside it, however far off.
 - "zero": as "share", but a cell is as wide as the map, so there is only padding.
 """
 
@@ -56,24 +57,59 @@ def find_cells(tile: tl.tensor, lane: tl.tensor, sweep: Sweep) -> Cells:
 def inside(mask: tl.tensor, maps: LaneMaps, y: tl.tensor, x: tl.tensor, cell: Cell) -> tl.tensor:
     """As unsigned numbers, pixels before the map are beyond it too."""
     mask = mask & (y.to(tl.uint32) < maps.height)
-    if cell.halo == "load":
+    if cell.halo == "load" or cell.halo == "fetch":
         mask = mask & (x.to(tl.uint32) < maps.width)
     return mask
 
 
 @triton.jit
 def cell_sites(
-    maps: LaneMaps, y: tl.tensor, x: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr, cell: Cell
+    maps: LaneMaps,
+    y: tl.tensor,
+    x: tl.tensor,
+    ROWS: tl.constexpr,
+    STARTS: tl.constexpr,
+    RUN: tl.constexpr,
+    cell: Cell,
 ) -> tl.tuple:
-    """Triton 3.6 drops the field names of what is appended to a tuple, so use ``Site(*each)``."""
+    """In each of these rows, a run of pixels from each of these columns.
+
+    Triton 3.6 drops the field names of what is appended to a tuple, so use ``Site(*each)``.
+    """
     sites: tl.tuple = ()
     area = maps.height * maps.width
-    for i in tl.static_range(ROWS):
-        for j in tl.static_range(WIDTH):
-            mask = inside(maps.mask, maps, y + i, x + j, cell)
-            pixel = (y + i) * maps.width + x + j
-            sites += (Site(maps.channel, maps.image, pixel, area, mask),)
+    for i in tl.static_range(len(ROWS)):
+        for run in tl.static_range(len(STARTS)):
+            row, start = y + ROWS[i], x + STARTS[run]
+            for j in tl.static_range(RUN):
+                # A vector is in the map or out of it as a whole.
+                mask = inside(maps.mask, maps, row, start + j * (cell.halo == "load"), cell)
+                sites += (Site(maps.channel, maps.image, row * maps.width + start + j, area, mask),)
     return sites
+
+
+@triton.constexpr_function
+def _below(count: int) -> tuple[int, ...]:
+    return tuple(range(count))
+
+
+@triton.jit
+def own_sites(
+    maps: LaneMaps, cells: Cells, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, cell: Cell
+) -> tl.tuple:
+    """A cell's own pixels, in maps where it has this many."""
+    y, x = cells.row * HEIGHT, cells.column * WIDTH
+    return cell_sites(maps, y, x, _below(HEIGHT), _below(1), WIDTH, cell)
+
+
+@triton.jit
+def filled(x: tl.tensor, COUNT: tl.constexpr, cell: Cell) -> tl.tuple:
+    """This many tiles of ``x``."""
+    tile = tl.full((cell.channels, cell.lanes), 0.0, tl.float32) + x
+    tiles: tl.tuple = ()
+    for _ in tl.static_range(COUNT):
+        tiles += (tile,)
+    return tiles
 
 
 @triton.jit
@@ -115,7 +151,7 @@ def _run_address(maps: Maps, at: Site, LENGTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.constexpr_function
-def _remainder(dividend: int, divisor: int) -> int:
+def remainder(dividend: int, divisor: int) -> int:
     """The interpreter's ``%`` cannot take a loop's counter and a constant."""
     return dividend % divisor
 
@@ -141,9 +177,7 @@ def load_cell(
     tiles: tl.tuple = ()
     for i in tl.static_range(len(sites)):
         if cell.halo == "load" or WIDTH == 1 or maps.layout.channels_last:
-            pixel = _pixel_address(
-                maps, Site(*sites[i - _remainder(i, WIDTH)]), _remainder(i, WIDTH)
-            )
+            pixel = _pixel_address(maps, Site(*sites[i - remainder(i, WIDTH)]), remainder(i, WIDTH))
             tiles += (tl.load(pixel, Site(*sites[i]).mask, other=0.0).to(tl.float32),)
         elif _run(i, WIDTH, START, ROWS, cell.joined) > 0:
             at = Site(*sites[i])
@@ -158,9 +192,7 @@ def store_cell(
 ) -> None:
     if cell.halo == "load" or WIDTH == 1 or maps.layout.channels_last:
         for i in tl.static_range(len(sites)):
-            pixel = _pixel_address(
-                maps, Site(*sites[i - _remainder(i, WIDTH)]), _remainder(i, WIDTH)
-            )
+            pixel = _pixel_address(maps, Site(*sites[i - remainder(i, WIDTH)]), remainder(i, WIDTH))
             tl.store(pixel, tiles[i].to(maps.data.dtype.element_ty), Site(*sites[i]).mask)
     else:
         RUN: tl.constexpr = len(sites) if cell.joined else WIDTH
@@ -171,7 +203,7 @@ def store_cell(
 
 
 @triton.constexpr_function
-def _power_of_two(least: int) -> int:
+def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
@@ -186,12 +218,12 @@ def cell_positions(
     OWNED: tl.constexpr,
 ) -> Positions:
     """For a matrix product, ``ROWS`` rows of each cell's inputs, starting ``TOP`` above its own."""
-    WIDTH: tl.constexpr = cell.columns * shape.window.stride
-    SIZE: tl.constexpr = _power_of_two(ROWS) * WIDTH
+    WIDTH: tl.constexpr = cell.columns * shape.window.across.stride
+    SIZE: tl.constexpr = power_of_two(ROWS) * WIDTH
     index = tl.arange(0, cell.lanes * SIZE)[None, :]
     cells = find_cells(tile, index // SIZE, sweep)
     row = index // WIDTH % (SIZE // WIDTH)
-    y = cells.row * (cell.rows * shape.window.stride) + row - TOP
+    y = cells.row * (cell.rows * shape.window.down.stride) + row - TOP
     pixel = (y * sweep.across + cells.column) * WIDTH + index % WIDTH
     valid = cells.owned if OWNED else cells.valid
     return Positions(cells.image, pixel, valid & (row < ROWS) & (y.to(tl.uint32) < shape.height))
@@ -201,30 +233,3 @@ def cell_positions(
 def as_cell(z: tl.tensor, cell: Cell) -> tl.tuple:
     """Deals a product over ``cell_positions`` out to the lanes."""
     return unstack(tl.reshape(z, (cell.channels, cell.lanes, z.shape[1] // cell.lanes)))
-
-
-@triton.jit
-def with_halo(
-    own: tl.tuple,
-    cells: Cells,
-    sweep: Sweep,
-    cell: Cell,
-    OWN: tl.constexpr,
-    FIRST: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tl.tuple:
-    """From rows of ``OWN`` columns to rows of ``WIDTH``, which start at column ``FIRST``."""
-    lane = tl.arange(0, cell.lanes)[None, :]
-    tiles: tl.tuple = ()
-    for start in tl.static_range(0, len(own), OWN):
-        for j in tl.static_range(FIRST, FIRST + WIDTH):
-            x = own[start + _remainder(j, OWN)]
-            if j // OWN != 0:
-                if cell.halo == "zero":
-                    x = tl.full(x.shape, 0.0, tl.float32)
-                else:
-                    neighbour = tl.broadcast_to((lane + j // OWN) & (cell.lanes - 1), x.shape)
-                    exists = (cells.column + j // OWN).to(tl.uint32) < sweep.across
-                    x = tl.where(exists, tl.gather(x, neighbour, 1), 0.0)
-            tiles += (x,)
-    return tiles

@@ -1,6 +1,8 @@
-"""The ops without weights: sums, gates, pools, means and upsampling, named by ``OP``.
+"""The ops without weights, named by ``OP``: "sum", "product", "gate", "mean", "standardise" and
+those of ``resampling.py``.
 
 A launch covers ``count`` channels. Each operand has a table that says which of its own those are.
+``notes`` holds a max pool's winning taps, or what ``pixel_sums.py`` has worked out.
 """
 
 import triton
@@ -8,40 +10,27 @@ import triton.language as tl
 
 from ..records import Geometry, Gradient, Maps, Result, Sink, Value
 from .epilogues import no_moments, no_sums, save_moments, save_sums, settle, sink_affine, write
-from .indexing import (
-    Site,
-    address,
-    channel_block,
-    input_pixel,
-    locate,
-    lookup,
-    output_pixel,
-    store,
-    tap_offsets,
-    tile_count,
-)
+from .indexing import Site, channel_block, locate, lookup, store, tile_count
 from .norms import Affine, GradientAffine, affine, gradient_affine
 from .optional import given, length
+from .pixel_sums import note
 from .prologues import read, read_gradient
+from .resampling import pool, pool_gradient, resize, resize_gradient
+
+
+@triton.constexpr_function
+def _is_pool(op: str) -> bool:
+    return op.startswith(("max", "avg"))
 
 
 @triton.jit
-def _pool(source: Value, factors: Affine, at: Site, shape: Geometry, OP: tl.constexpr) -> tl.tuple:
-    """The pooled tile, and for a maximum the tap that gave it: the first, as in PyTorch."""
-    TAPS: tl.constexpr = shape.window.kernel * shape.window.kernel
-    channel, image, pixel, _, mask = at
-    z = tl.full(mask.shape, 0.0, tl.float32)
-    winner = tl.full(mask.shape, -1, tl.int32)
-    for tap in range(TAPS):
-        read_pixel, inside = input_pixel(shape, pixel, tap, mask)
-        x = read(source, factors, Site(channel, image, read_pixel, shape.area, inside))
-        if OP == "max":
-            better = inside & ((x > z) | (x != x) | (winner < 0))
-            z = tl.where(better, x, z)
-            winner = tl.where(better, tap, winner)
-        else:
-            z += x * (1 / TAPS)
-    return z, winner
+def _read_other(value: Value, factors: Affine, at: Site, OP: tl.constexpr) -> tl.tensor:
+    """A gate has one pixel for all."""
+    if OP == "gate":
+        x = read(value, factors, Site(at.channel, at.image, 0, 1, at.mask))
+    else:
+        x = read(value, factors, at)
+    return x
 
 
 @triton.jit
@@ -51,7 +40,8 @@ def channelwise_forward(
     table: tl.tensor,
     count: tl.tensor,
     result: Result,
-    winners: Maps,
+    notes: Maps,
+    rulers: tl.tuple,
     shape: Geometry,
     OP: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -68,25 +58,24 @@ def channelwise_forward(
     moments = no_moments(CHANNELS, PIXELS, PIXELS)
     tiles = tile_count(shape.batch * shape.out_area, PIXELS)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
-        image, pixel, valid = locate(tile, shape.batch, shape.out_area, PIXELS)
+        where = locate(tile, shape.batch, shape.out_area, PIXELS)
+        image, pixel, valid = where
         mask = live & valid
         at = Site(channel, image, pixel, shape.out_area, mask)
-        if OP == "avg" or OP == "max":
-            origin = Site(channels[0], image, pixel, shape.area, mask)
-            z, winner = _pool(sources[0], Affine(*factors[0]), origin, shape, OP)
-            store(winners, at, winner)
+        origin = Site(channels[0], image, pixel, shape.area, mask)
+        if _is_pool(OP):
+            z, winner = pool(sources[0], Affine(*factors[0]), origin, shape, OP)
+            store(notes, at, winner)
+        elif given(rulers):
+            z = resize(sources[0], Affine(*factors[0]), origin, rulers, shape, OP)
         else:
-            if OP == "resize":
-                y = pixel // shape.out_width // shape.window.stride
-                pixel = y * shape.width + pixel % shape.out_width // shape.window.stride
-            origin = Site(channels[0], image, pixel, shape.area, mask)
             z = read(sources[0], Affine(*factors[0]), origin)
+            if OP == "standardise":
+                z = (z - note(notes, 1, where, shape)) * note(notes, 0, where, shape)
             for j in tl.static_range(1, length(sources)):
-                own = Affine(*factors[j])
-                if OP == "product":
-                    z *= read(sources[j], own, Site(channels[j], image, 0, 1, mask))
-                else:
-                    z += read(sources[j], own, Site(channels[j], image, pixel, shape.area, mask))
+                site = Site(channels[j], image, pixel, shape.area, mask)
+                x = _read_other(sources[j], Affine(*factors[j]), site, OP)
+                z = z + x if OP == "sum" else z * x
         first = tile == tl.program_id(1)
         moments = write(result, result_factors, at, valid, z, moments, first)
     save_moments(result, channel, live, moments)
@@ -97,32 +86,18 @@ def _spread(
     gradient: Gradient,
     factors: GradientAffine,
     at: Site,
-    winners: Maps,
+    notes: Maps,
+    rulers: tl.tuple,
     shape: Geometry,
     OP: tl.constexpr,
 ) -> tl.tensor:
     """What a tile of input pixels gets from the outputs that read it."""
-    TAPS: tl.constexpr = shape.window.kernel * shape.window.kernel
-    channel, image, pixel, _, mask = at
-    if OP == "avg" or OP == "max" or OP == "resize":
-        g = tl.full(mask.shape, 0.0, tl.float32)
-        for tap in range(TAPS):
-            if OP == "resize":
-                down, across = tap_offsets(tap, shape.window)
-                y = pixel // shape.width * shape.window.stride + down
-                x = pixel % shape.width * shape.window.stride + across
-                reader, inside = y * shape.out_width + x, mask
-            else:
-                reader, inside = output_pixel(shape, pixel, tap, mask)
-            if OP == "max":
-                slot = address(winners, Site(channel, image, reader, shape.out_area, inside))
-                inside = inside & (tl.load(slot, inside, other=-1) == tap)
-            origin = Site(channel, image, reader, shape.out_area, inside)
-            g += read_gradient(gradient, factors, origin)
-        if OP == "avg":
-            g *= 1 / TAPS
+    if _is_pool(OP):
+        g = pool_gradient(gradient, factors, at, notes, shape, OP)
+    elif given(rulers):
+        g = resize_gradient(gradient, factors, at, rulers, shape, OP)
     elif OP == "mean":
-        g = read_gradient(gradient, factors, Site(channel, image, 0, 1, mask)) / shape.area
+        g = read_gradient(gradient, factors, Site(at.channel, at.image, 0, 1, at.mask)) / shape.area
     else:
         g = read_gradient(gradient, factors, at)
     return g
@@ -135,36 +110,47 @@ def channelwise_backward(
     count: tl.tensor,
     sink: Sink,
     sink_table: tl.tensor,
-    gate: Value,
-    gate_table: tl.tensor,
-    winners: Maps,
+    other: Value,
+    other_table: tl.tensor,
+    notes: Maps,
+    rulers: tl.tuple,
     shape: Geometry,
     OP: tl.constexpr,
     CHANNELS: tl.constexpr,
     PIXELS: tl.constexpr,
 ) -> None:
-    """The gradient of an op's first source. With no ``gradient``, the sink only gets its prior."""
+    """The gradient of one of an op's sources. With no ``gradient``, the sink only gets its prior.
+
+    ``other`` is a product's other factor, or the standardised result.
+    """
     index, live = channel_block(count, CHANNELS)
     sink_channel = lookup(sink_table, index, live)
     sink_factors = sink_affine(sink, sink_channel, live)
     if given(gradient):
         channel = lookup(table, index, live)
         factors = gradient_affine(gradient, channel, live)
-    if given(gate):
-        gate_channel = lookup(gate_table, index, live)
-        gate_factors = affine(gate.norm, gate_channel, live)
+    if given(other):
+        other_channel = lookup(other_table, index, live)
+        other_factors = affine(other.norm, other_channel, live)
     sums = no_sums(CHANNELS, PIXELS)
     tiles = tile_count(shape.batch * shape.area, PIXELS)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
-        image, pixel, valid = locate(tile, shape.batch, shape.area, PIXELS)
+        where = locate(tile, shape.batch, shape.area, PIXELS)
+        image, pixel, valid = where
         mask = live & valid
         if not given(gradient):
             g = tl.full((CHANNELS, PIXELS), 0.0, tl.float32)
         else:
             origin = Site(channel, image, pixel, shape.area, mask)
-            g = _spread(gradient, factors, origin, winners, shape, OP)
-        if given(gate):
-            g *= read(gate, gate_factors, Site(gate_channel, image, 0, 1, mask))
+            g = _spread(gradient, factors, origin, notes, rulers, shape, OP)
+        if given(other):
+            site = Site(other_channel, image, pixel, shape.area, mask)
+            x = _read_other(other, other_factors, site, OP)
+            if OP == "standardise":
+                g -= note(notes, 1, where, shape) + x * note(notes, 2, where, shape)
+                g *= note(notes, 0, where, shape)
+            else:
+                g *= x
         at = Site(sink_channel, image, pixel, shape.area, mask)
         sums = settle(sink, sink_factors, at, g, sums)
     save_sums(sink, sink_channel, live, sums, tl.program_id(1), tl.num_programs(1))
@@ -214,13 +200,14 @@ def gate_backward(
     CHANNELS: tl.constexpr,
     PIXELS: tl.constexpr,
 ) -> None:
-    """The gradient of a Product's second source, given its first."""
+    """The gradient of 1x1 maps that were spread over whole ones, and multiplied any ``source``."""
     index, live = channel_block(count, CHANNELS)
     channel = lookup(table, index, live)
-    source_channel = lookup(source_table, index, live)
     sink_channel = lookup(sink_table, index, live)
     factors = gradient_affine(gradient, channel, live)
-    source_factors = affine(source.norm, source_channel, live)
+    if given(source):
+        source_channel = lookup(source_table, index, live)
+        source_factors = affine(source.norm, source_channel, live)
     sink_factors = sink_affine(sink, sink_channel, live)
     sums = no_sums(CHANNELS, 1)
     for number in range(tl.program_id(1), shape.batch, tl.num_programs(1)):
@@ -230,8 +217,10 @@ def gate_backward(
             pixel = start + tl.arange(0, PIXELS)[None, :]
             mask = live & (pixel < shape.area)
             dz = read_gradient(gradient, factors, Site(channel, image, pixel, shape.area, mask))
-            origin = Site(source_channel, image, pixel, shape.area, mask)
-            total += dz * read(source, source_factors, origin)
+            if given(source):
+                origin = Site(source_channel, image, pixel, shape.area, mask)
+                dz *= read(source, source_factors, origin)
+            total += dz
         at = Site(sink_channel, image, 0, 1, live)
         sums = settle(sink, sink_factors, at, tl.sum(total, 1, keep_dims=True), sums)
     save_sums(sink, sink_channel, live, sums, tl.program_id(1), tl.num_programs(1))

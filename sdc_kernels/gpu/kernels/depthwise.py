@@ -7,35 +7,24 @@ With a ``product``, the input is a 1x1 conv's result that was never stored, and 
 import triton
 import triton.language as tl
 
-from ..records import (
-    Cell,
-    Geometry,
-    Product,
-    Result,
-    Sweep,
-    Value,
-)
+from ..records import Cell, Geometry, Pieces, Product, Result, Sweep, Value, Window
 from .cells import (
+    Cells,
     LaneMaps,
     as_cell,
     cell_positions,
-    cell_sites,
+    filled,
     find_cells,
     inside,
     load_cell,
+    own_sites,
     store_cell,
-    unstack,
-    with_halo,
 )
-from .epilogues import (
-    as_stored,
-    no_moments,
-    save_moments,
-    tally,
-)
+from .epilogues import as_stored, no_moments, save_moments, tally
 from .indexing import Site, channel_block, lookup, per_channel, tile_count
 from .norms import Affine, affine
 from .optional import given
+from .patches import add_taps, load_taps, patch_sites, run_length, with_halo
 from .products import multiply, output_block, prepare
 from .prologues import finish
 
@@ -52,33 +41,39 @@ def own_channels(product: Product, count: tl.tensor, CHANNELS: tl.constexpr) -> 
     return index, live, prepared
 
 
-@triton.constexpr_function
-def taps_move_together(halo: str, channels: int, taps: int) -> bool:
-    """Where threads run along the channels, each tap by itself would be a scattered access."""
-    return halo == "load" and channels > 4 and taps <= 16
-
-
-@triton.jit
-def load_taps(
-    weight: tl.tensor, channel: tl.tensor, live: tl.tensor, TAPS: tl.constexpr, cell: Cell
-) -> tl.tuple:
-    taps: tl.tuple = ()
-    if taps_move_together(cell.halo, cell.channels, TAPS):
-        tap = tl.arange(0, 16)[None, None, :]
-        first = (channel * TAPS)[:, :, None]
-        taps += unstack(per_channel(weight + tap, first, live[:, :, None] & (tap < TAPS)))[:TAPS]
-    else:
-        for i in tl.static_range(TAPS):
-            taps += (per_channel(weight + i, channel * TAPS, live),)
-    return taps
-
-
 @triton.jit
 def finish_all(value: Value, factors: Affine, raws: tl.tuple, sites: tl.tuple) -> tl.tuple:
     finished: tl.tuple = ()
     for i in tl.static_range(len(sites)):
         finished += (finish(value, factors, raws[i], Site(*sites[i]).mask),)
     return finished
+
+
+@triton.jit
+def _input_patch(
+    source: Value,
+    factors: Affine,
+    made: tl.tuple,
+    inputs: LaneMaps,
+    cells: Cells,
+    pieces: Pieces,
+    piece: Window,
+    number: tl.tensor,
+    sweep: Sweep,
+    cell: Cell,
+) -> tl.tuple:
+    """What a cell reads through one piece. ``made`` holds the raw tiles, if they are not stored."""
+    HEIGHT: tl.constexpr = cell.rows * piece.down.stride
+    WIDTH: tl.constexpr = cell.columns * piece.across.stride
+    RUN: tl.constexpr = run_length(piece.across, cell.columns, False, cell.halo)
+    y = cells.row * HEIGHT + number * (pieces.cut.rows * piece.down.dilation)
+    x = cells.column * WIDTH + number * (pieces.cut.columns * piece.across.dilation)
+    sites = patch_sites(inputs, y, x, piece, cell, False)
+    if given(source.raw.data):
+        raws = load_cell(source.raw, sites, cell, RUN, HEIGHT, piece.down.before)
+    else:
+        raws = made
+    return with_halo(finish_all(source, factors, raws, sites), cells, sweep, piece, cell, False)
 
 
 @triton.jit
@@ -92,60 +87,60 @@ def depthwise_forward(
     bias: tl.tensor,
     result: Result,
     shape: Geometry,
+    pieces: Pieces,
     sweep: Sweep,
     cell: Cell,
 ) -> None:
     """Makes ``count`` output channels. A multiplier is only a source table that repeats."""
-    K: tl.constexpr = shape.window.kernel
-    S: tl.constexpr = shape.window.stride
-    TOP: tl.constexpr = shape.window.pad_top
-    LEFT: tl.constexpr = shape.window.pad_left
-    HEIGHT: tl.constexpr = (cell.rows - 1) * S + K
-    WIDTH: tl.constexpr = (cell.columns - 1) * S + K
-    LOADED: tl.constexpr = WIDTH if cell.halo == "load" else cell.columns * S
+    LAST: tl.constexpr = pieces.cut.leading
+    TOP: tl.constexpr = shape.window.down.before
+    HEIGHT: tl.constexpr = (cell.rows - 1) * shape.window.down.stride + shape.window.down.kernel
     ALIKE: tl.constexpr = 1 if cell.halo == "load" else cell.columns
     index, live, prepared = own_channels(product, count, cell.channels)
     channel = lookup(table, index, live)
     source_channel = lookup(source_table, index, live)
     factors = affine(source.norm, source_channel, live)
     result_factors = affine(result.value.norm, channel, live)
-    taps = load_taps(weight, channel, live, K * K, cell)
-    if given(bias):
-        start = per_channel(bias, channel, live)
+    if LAST == 0:
+        taps = load_taps(weight, channel, live, pieces, pieces.last, LAST, cell)
+    start = per_channel(bias, channel, live) if given(bias) else 0.0
     moments = no_moments(cell.channels, cell.lanes, cell.lanes)
     for tile in range(tl.program_id(1), tile_count(sweep.cells, sweep.step), tl.num_programs(1)):
         cells = find_cells(tile, tl.arange(0, cell.lanes)[None, :], sweep)
         y, x = cells.row * cell.rows, cells.column * cell.columns
         mask = live & cells.valid
         inputs = LaneMaps(source_channel, cells.image, mask, shape.height, shape.width)
-        left = x * S - (LEFT if cell.halo == "load" else 0)
-        sites = cell_sites(inputs, y * S - TOP, left, HEIGHT, LOADED, cell)
+        made = 0
         if given(product):
             where = cell_positions(tile, sweep, cell, shape, TOP, HEIGHT, False)
-            raws = as_cell(multiply(product, prepared, where), cell)
-        else:
-            raws = load_cell(source.raw, sites, cell, LOADED, cell.rows * S, TOP)
-        patch = finish_all(source, factors, raws, sites)
-        if cell.halo != "load":
-            patch = with_halo(patch, cells, sweep, cell, LOADED, -LEFT, WIDTH)
+            made = as_cell(multiply(product, prepared, where), cell)
+        sums = filled(start, cell.rows * cell.columns, cell)
+        if LAST > 0:
+            for number in range(LAST):
+                part = _input_patch(
+                    source, factors, made, inputs, cells, pieces, pieces.full, number, sweep, cell
+                )
+                own = load_taps(weight, channel, live, pieces, pieces.full, number, cell)
+                sums = add_taps(sums, part, own, pieces.full, cell, False)
+            taps = load_taps(weight, channel, live, pieces, pieces.last, LAST, cell)
+        patch = _input_patch(
+            source, factors, made, inputs, cells, pieces, pieces.last, LAST, sweep, cell
+        )
         mask = live & cells.owned
         outputs = LaneMaps(channel, cells.image, mask, shape.out_height, shape.out_width)
         results: tl.tuple = ()
         for i in tl.static_range(cell.rows):
+            zs = sums[i * cell.columns : (i + 1) * cell.columns]
+            zs = add_taps(zs, patch, taps, pieces.last, cell, False, i * cell.columns)
             row: tl.tuple = ()
             for j in tl.static_range(cell.columns):
-                z = taps[0] * patch[(i * WIDTH + j) * S]
-                if given(bias):
-                    z += start
-                for tap in tl.static_range(1, K * K):
-                    z += taps[tap] * patch[(i * WIDTH + j) * S + tap + tap // K * (WIDTH - K)]
-                row += (as_stored(result, result_factors, z),)
+                row += (as_stored(result, result_factors, zs[j]),)
             results += row
             if given(result.moments):
                 for j in tl.static_range(0, cell.columns, ALIKE):
                     exists = inside(cells.owned, outputs, y + i, x + j, cell)
                     first = (tile == tl.program_id(1)) & (i + j == 0)
                     moments = tally(moments, row[j : j + ALIKE], exists, first)
-        places = cell_sites(outputs, y, x, cell.rows, cell.columns, cell)
+        places = own_sites(outputs, cells, cell.rows, cell.columns, cell)
         store_cell(result.value.raw, places, results, cell, cell.columns)
     save_moments(result, channel, live, moments)

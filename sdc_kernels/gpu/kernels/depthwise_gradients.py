@@ -1,8 +1,4 @@
-"""Depthwise convolution's backward.
-
-A cell is the input pixels under its outputs, a stride by a stride for each. Which tap joins which
-of them to which output is then known at compile time.
-"""
+"""Depthwise convolution's backward. A cell is the input pixels under its outputs."""
 
 import triton
 import triton.language as tl
@@ -11,6 +7,7 @@ from ..records import (
     Cell,
     Geometry,
     Gradient,
+    Pieces,
     Product,
     Sink,
     Sweep,
@@ -24,51 +21,59 @@ from .cells import (
     LaneMaps,
     as_cell,
     cell_positions,
-    cell_sites,
+    filled,
     find_cells,
     load_cell,
+    own_sites,
     stack,
     store_cell,
-    with_halo,
 )
-from .depthwise import finish_all, load_taps, own_channels, taps_move_together
-from .epilogues import (
-    no_sums,
-    save_sums,
-    settle_loaded,
-    sink_affine,
-)
-from .indexing import Site, lookup, tile_count
+from .depthwise import finish_all, own_channels
+from .epilogues import no_sums, save_sums, settle_loaded, sink_affine
+from .indexing import Site, lookup, tap_count, tile_count
 from .norms import GradientAffine, affine, gradient_affine
 from .optional import given
+from .patches import (
+    add_taps,
+    joins,
+    load_taps,
+    offsets,
+    patch_sites,
+    run_length,
+    taps_together,
+    with_halo,
+)
 from .products import multiply
 from .prologues import through_norm
 from .transposed import input_gradient, prepare_inputs
 
 
-@triton.constexpr_function
-def _nearest(kernel: int, stride: int, padding: int) -> int:
-    """Along one axis, the first output that reads a cell, counted from the cell's own."""
-    return -((kernel - 1 - padding) // stride)
+@triton.jit
+def _first_output(cells: Cells, pieces: Pieces, number: tl.tensor, cell: Cell) -> tl.tuple:
+    """Each later piece of the window is read by earlier outputs."""
+    UP: tl.constexpr = pieces.cut.rows * pieces.whole.down.dilation // pieces.whole.down.stride
+    LEFT: tl.constexpr = (
+        pieces.cut.columns * pieces.whole.across.dilation // pieces.whole.across.stride
+    )
+    return cells.row * cell.rows - number * UP, cells.column * cell.columns - number * LEFT
 
 
-@triton.constexpr_function
-def _reach(kernel: int, stride: int, padding: int, outputs: int) -> int:
-    """Along one axis, how many outputs read a cell."""
-    return (outputs * stride - 1 + padding) // stride + (kernel - 1 - padding) // stride + 1
+@triton.jit
+def _is_read(
+    outputs: LaneMaps, cells: Cells, pieces: Pieces, number: tl.tensor, cell: Cell
+) -> tl.tensor:
+    """Whether any output reads the tile through this piece.
 
-
-@triton.constexpr_function
-def _reader(
-    kernel: int, stride: int, top: int, left: int, columns: int, pixel: int, tap: int
-) -> int:
-    """Which of the patch's outputs reads a cell's pixel at this tap, or -1 for none."""
-    y, off_row = divmod(pixel // (columns * stride) + top - tap // kernel, stride)
-    x, off_column = divmod(pixel % (columns * stride) + left - tap % kernel, stride)
-    if off_row or off_column:
-        return -1
-    row, column = y - _nearest(kernel, stride, top), x - _nearest(kernel, stride, left)
-    return row * _reach(kernel, stride, left, columns) + column
+    It is worth asking of a tall window with little padding, which may be as tall as the map.
+    """
+    PADDING: tl.constexpr = pieces.whole.down.before + pieces.whole.down.after
+    found = tl.full((), 1, tl.int1)
+    if pieces.cut.rows > 0 and pieces.whole.down.kernel > 2 * PADDING:
+        ROWS: tl.constexpr = offsets(pieces.full.down, cell.rows, True)
+        y = _first_output(cells, pieces, number, cell)[0]
+        reads = cells.valid & (y + ROWS[len(ROWS) - 1] >= 0) & (y + ROWS[0] < outputs.height)
+        found = tl.max(reads.to(tl.int32)) > 0
+    return found
 
 
 @triton.jit
@@ -77,82 +82,108 @@ def _gradient_patch(
     factors: GradientAffine,
     outputs: LaneMaps,
     cells: Cells,
-    window: Window,
+    pieces: Pieces,
+    piece: Window,
+    number: tl.tensor,
     sweep: Sweep,
     cell: Cell,
 ) -> tl.tuple:
-    """The gradients of all the outputs that read a cell, row by row."""
-    HEIGHT: tl.constexpr = _reach(window.kernel, window.stride, window.pad_top, cell.rows)
-    WIDTH: tl.constexpr = _reach(window.kernel, window.stride, window.pad_left, cell.columns)
-    FIRST: tl.constexpr = _nearest(window.kernel, window.stride, window.pad_left)
-    LOADED: tl.constexpr = WIDTH if cell.halo == "load" else cell.columns
-    ABOVE: tl.constexpr = -_nearest(window.kernel, window.stride, window.pad_top)
-    y = cells.row * cell.rows - ABOVE
-    x = cells.column * cell.columns + (FIRST if cell.halo == "load" else 0)
-    sites = cell_sites(outputs, y, x, HEIGHT, LOADED, cell)
-    grads = load_cell(gradient.maps, sites, cell, LOADED, cell.rows, ABOVE)
+    """The gradients of all the outputs that read a cell through one piece, row by row."""
+    RUN: tl.constexpr = run_length(piece.across, cell.columns, True, cell.halo)
+    ABOVE: tl.constexpr = 0 - offsets(piece.down, cell.rows, True)[0]
+    y, x = _first_output(cells, pieces, number, cell)
+    sites = patch_sites(outputs, y, x, piece, cell, True)
+    grads = load_cell(gradient.maps, sites, cell, RUN, cell.rows, ABOVE)
     raws = grads
     if given(gradient.raw):
-        raws = load_cell(gradient.raw, sites, cell, LOADED, cell.rows, ABOVE)
+        raws = load_cell(gradient.raw, sites, cell, RUN, cell.rows, ABOVE)
     patch: tl.tuple = ()
     for i in tl.static_range(len(sites)):
         patch += (through_norm(gradient, factors, grads[i], raws[i], Site(*sites[i]).mask),)
-    if cell.halo != "load":
-        patch = with_halo(patch, cells, sweep, cell, LOADED, FIRST, WIDTH)
-    return patch
+    return with_halo(patch, cells, sweep, piece, cell, True)
 
 
 @triton.jit
-def _add_to_pixels(
-    grads: tl.tuple, patch: tl.tuple, taps: tl.tuple, window: Window, cell: Cell
+def _add_output(
+    grads: tl.tuple,
+    gradient: Gradient,
+    weight: tl.tensor,
+    outputs: LaneMaps,
+    live: tl.tensor,
+    cells: Cells,
+    pieces: Pieces,
+    sweep: Sweep,
+    cell: Cell,
 ) -> tl.tuple:
-    added: tl.tuple = ()
-    for pixel in tl.static_range(len(grads)):
-        g = grads[pixel]
-        for tap in tl.static_range(len(taps)):
-            if _reader(*window, cell.columns, pixel, tap) >= 0:
-                g += taps[tap] * patch[_reader(*window, cell.columns, pixel, tap)]
-        added += (g,)
-    return added
+    """Adds what a cell gets from one output channel, whose taps are loaded for this tile alone."""
+    LAST: tl.constexpr = pieces.cut.leading
+    factors = gradient_affine(gradient, outputs.channel, live)
+    if LAST > 0:
+        for number in range(LAST):
+            if _is_read(outputs, cells, pieces, number, cell):
+                part = _gradient_patch(
+                    gradient, factors, outputs, cells, pieces, pieces.full, number, sweep, cell
+                )
+                own = load_taps(weight, outputs.channel, live, pieces, pieces.full, number, cell)
+                grads = add_taps(grads, part, own, pieces.full, cell, True)
+    if _is_read(outputs, cells, pieces, LAST, cell):
+        patch = _gradient_patch(
+            gradient, factors, outputs, cells, pieces, pieces.last, LAST, sweep, cell
+        )
+        taps = load_taps(weight, outputs.channel, live, pieces, pieces.last, LAST, cell)
+        grads = add_taps(grads, patch, taps, pieces.last, cell, True)
+    return grads
 
 
 @triton.jit
 def _add_to_taps(
     totals: tl.tuple, patch: tl.tuple, xs: tl.tuple, window: Window, cell: Cell
 ) -> tl.tuple:
+    JOINS: tl.constexpr = joins(*window, cell.rows, cell.columns, True, cell.halo)
+    TAPS: tl.constexpr = len(totals)
     added: tl.tuple = ()
-    for tap in tl.static_range(len(totals)):
+    for tap in tl.static_range(TAPS):
         total = totals[tap]
         for pixel in tl.static_range(len(xs)):
-            if _reader(*window, cell.columns, pixel, tap) >= 0:
-                total += xs[pixel] * patch[_reader(*window, cell.columns, pixel, tap)]
+            if JOINS[pixel * TAPS + tap] >= 0:
+                total += xs[pixel] * patch[JOINS[pixel * TAPS + tap]]
         added += (total,)
     return added
 
 
 @triton.jit
-def _zeros(COUNT: tl.constexpr, cell: Cell) -> tl.tuple:
-    zeros: tl.tuple = ()
-    for _ in tl.static_range(COUNT):
-        zeros += (tl.full((cell.channels, cell.lanes), 0.0, tl.float32),)
-    return zeros
+def _store_tap(
+    slot: tl.tensor, tap: tl.tensor, total: tl.tensor, mask: tl.tensor, pieces: Pieces
+) -> None:
+    """``tap`` counts within this program's piece, which may run past the window's end."""
+    if pieces.cut.leading > 0:
+        row = tap // pieces.full.across.kernel
+        column = tap - row * pieces.full.across.kernel + tl.program_id(2) * pieces.cut.columns
+        row += tl.program_id(2) * pieces.cut.rows
+        mask = mask & (row < pieces.whole.down.kernel) & (column < pieces.whole.across.kernel)
+        tl.store(slot + (row * pieces.whole.across.kernel + column), total, mask)
+    else:
+        tl.store(slot + tap, total, mask)
 
 
 @triton.jit
-def _store_taps(slot: tl.tensor, shares: tl.tuple, live: tl.tensor, cell: Cell) -> None:
+def _store_taps(
+    slot: tl.tensor, shares: tl.tuple, live: tl.tensor, pieces: Pieces, cell: Cell
+) -> None:
     """Adds up the lanes' shares of each tap's gradient."""
+    TOGETHER: tl.constexpr = taps_together(cell.halo, cell.channels, len(shares), 0)
     sums: tl.tuple = ()
     for i in tl.static_range(len(shares)):
         sums += (tl.sum(shares[i], 1, keep_dims=True),)
-    if taps_move_together(cell.halo, cell.channels, len(shares)):
-        for _ in tl.static_range(len(shares), 16):
+    if TOGETHER > 0:
+        for _ in tl.static_range(len(shares), TOGETHER):
             sums += (sums[0],)
-        tap = tl.arange(0, 16)[None, None, :]
+        tap = tl.arange(0, TOGETHER)[None, None, :]
         mask = live[:, :, None] & (tap < len(shares))
-        tl.store(slot[:, :, None] + tap, stack(sums, 0, 1, 16), mask)
+        _store_tap(slot[:, :, None], tap, stack(sums, 0, 1, TOGETHER), mask, pieces)
     else:
         for i in tl.static_range(len(shares)):
-            tl.store(slot + i, sums[i], live)
+            _store_tap(slot, i, sums[i], live, pieces)
 
 
 @triton.jit
@@ -168,6 +199,7 @@ def depthwise_backward(
     other: Transposed,
     totals: WeightTotals,
     shape: Geometry,
+    pieces: Pieces,
     sweep: Sweep,
     cell: Cell,
     MULTIPLIER: tl.constexpr,
@@ -176,11 +208,11 @@ def depthwise_backward(
 
     Either may be None. Each index stands for ``MULTIPLIER`` outputs, which the weight's gradient
     needs to be 1. ``other`` is a 1x1 conv that reads the input too, and whose share is made here.
+    A window in pieces takes a sweep for each gradient, and for each piece of the weight's.
     """
-    TAPS: tl.constexpr = shape.window.kernel * shape.window.kernel
-    S: tl.constexpr = shape.window.stride
-    HEIGHT: tl.constexpr = cell.rows * S
-    WIDTH: tl.constexpr = cell.columns * S
+    IS_WHOLE: tl.constexpr = pieces.cut.leading == 0
+    HEIGHT: tl.constexpr = cell.rows * shape.window.down.stride
+    WIDTH: tl.constexpr = cell.columns * shape.window.across.stride
     if given(other):
         index, live, prepared = prepare_inputs(other, tl.program_id(0), cell.channels)
     else:
@@ -189,12 +221,13 @@ def depthwise_backward(
     source_channel = lookup(source_table, index, live)
     factors = gradient_affine(gradient, channel, live)
     if given(sink):
-        taps = load_taps(weight, channel, live, TAPS, cell)
+        if IS_WHOLE:
+            taps = load_taps(weight, channel, live, pieces, pieces.last, 0, cell)
         sink_factors = sink_affine(sink, source_channel, live)
         sums = no_sums(cell.channels, cell.lanes)
     if given(totals):
         source_factors = affine(source.norm, source_channel, live)
-        shares = _zeros(TAPS, cell)
+        shares = filled(0.0, tap_count(*pieces.full), cell)
     tiles = tile_count(sweep.cells, sweep.step)
     if given(other):  # A shuffle gives some groups fewer channels, which leaves blocks empty.
         tiles *= tl.max(live.to(tl.int32))
@@ -202,18 +235,29 @@ def depthwise_backward(
         cells = find_cells(tile, tl.arange(0, cell.lanes)[None, :], sweep)
         image, mask = cells.image, live & cells.valid
         outputs = LaneMaps(channel, image, mask, shape.out_height, shape.out_width)
-        patch = _gradient_patch(gradient, factors, outputs, cells, shape.window, sweep, cell)
+        if IS_WHOLE:
+            patch = _gradient_patch(
+                gradient, factors, outputs, cells, pieces, pieces.last, 0, sweep, cell
+            )
         inputs = LaneMaps(source_channel, image, live & cells.owned, shape.height, shape.width)
-        sites = cell_sites(inputs, cells.row * HEIGHT, cells.column * WIDTH, HEIGHT, WIDTH, cell)
-        raws = patch  # Unread, unless one of the next steps replaces it.
+        sites = own_sites(inputs, cells, HEIGHT, WIDTH, cell)
         if given(product):
             where = cell_positions(tile, sweep, cell, shape, 0, HEIGHT, True)
             raws = as_cell(multiply(product, prepared, where), cell)
         if given(totals):
-            if not given(product):
-                raws = load_cell(source.raw, sites, cell, WIDTH, HEIGHT)
-            xs = finish_all(source, source_factors, raws, sites)
-            shares = _add_to_taps(shares, patch, xs, shape.window, cell)
+            if IS_WHOLE:
+                if not given(product):
+                    raws = load_cell(source.raw, sites, cell, WIDTH, HEIGHT)
+                xs = finish_all(source, source_factors, raws, sites)
+                shares = _add_to_taps(shares, patch, xs, shape.window, cell)
+            elif _is_read(outputs, cells, pieces, tl.program_id(2), cell):
+                number = tl.program_id(2)
+                part = _gradient_patch(
+                    gradient, factors, outputs, cells, pieces, pieces.full, number, sweep, cell
+                )
+                loaded = load_cell(source.raw, sites, cell, WIDTH, HEIGHT)
+                xs = finish_all(source, source_factors, loaded, sites)
+                shares = _add_to_taps(shares, part, xs, pieces.full, cell)
         if given(sink):
             if given(other):
                 where = cell_positions(tile, sweep, cell, shape, 0, HEIGHT, True)
@@ -221,16 +265,15 @@ def depthwise_backward(
             elif given(sink.prior):
                 grads = load_cell(sink.prior, sites, cell, WIDTH, HEIGHT)
             else:
-                grads = _zeros(len(sites), cell)
-            grads = _add_to_pixels(grads, patch, taps, shape.window, cell)
-            if MULTIPLIER > 1:
-                for copy in range(1, MULTIPLIER):
-                    output = channel + copy
-                    own = gradient_affine(gradient, output, live)
-                    maps = LaneMaps(output, image, mask, shape.out_height, shape.out_width)
-                    more = _gradient_patch(gradient, own, maps, cells, shape.window, sweep, cell)
-                    own_taps = load_taps(weight, output, live, TAPS, cell)
-                    grads = _add_to_pixels(grads, more, own_taps, shape.window, cell)
+                grads = filled(0.0, len(sites), cell)
+            if IS_WHOLE:
+                grads = add_taps(grads, patch, taps, shape.window, cell, True)
+            if MULTIPLIER > 1 or not IS_WHOLE:
+                for copy in range(1 if IS_WHOLE else 0, MULTIPLIER):
+                    maps = LaneMaps(channel + copy, image, mask, shape.out_height, shape.out_width)
+                    grads = _add_output(
+                        grads, gradient, weight, maps, live, cells, pieces, sweep, cell
+                    )
             if not given(sink.value):
                 raws = grads
             elif not given(product):
@@ -244,5 +287,5 @@ def depthwise_backward(
     if given(sink):
         save_sums(sink, source_channel, live, sums, tl.program_id(1), tl.num_programs(1))
     if given(totals):
-        slot = totals.shares + tl.program_id(1) * totals.pitch + channel * TAPS
-        _store_taps(slot, shares, live, cell)
+        slot = totals.shares + tl.program_id(1) * totals.pitch + channel * tap_count(*shape.window)
+        _store_taps(slot, shares, live, pieces, cell)

@@ -135,7 +135,7 @@ def settle_loaded(
     if given(sink.value):  # noqa: SIM102 (Triton evaluates both sides of an ``and``)
         if given(sink.value.activation):
             z = raw * factors.gain + tl.where(mask, factors.offset, 0.0)
-            g *= activate(z, sink.value.activation.name).slope
+            g *= activate(z, sink.value.activation).slope
     if given(sink.sums):
         g = tl.where(mask, g, 0.0)
         weighted = sums.weighted

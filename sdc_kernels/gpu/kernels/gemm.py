@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..records import GemmJob, Product, Result, Transposed, WeightTotals
 from .epilogues import no_moments, no_sums, save_moments, save_sums, settle, sink_affine, write
-from .indexing import Site, input_pixel, locate, tile_count
+from .indexing import Site, input_pixel, locate, tap_count, tile_count
 from .norms import affine
 from .optional import given, length
 from .products import as_factor, dot, members, multiply, output_block, prepare
@@ -60,7 +60,7 @@ def _weight_gradient(
     INPUTS: tl.constexpr,
     PIXELS: tl.constexpr,
 ) -> None:
-    TAPS: tl.constexpr = conv.shape.window.kernel * conv.shape.window.kernel
+    TAPS: tl.constexpr = tap_count(*conv.shape.window)
     MATH: tl.constexpr = conv.steps.math
     in_blocks = tile_count(conv.source.width * TAPS, INPUTS)
     out_blocks = conv.grouping.groups * tile_count(conv.grouping.outputs, OUTPUTS)

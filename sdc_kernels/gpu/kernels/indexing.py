@@ -1,5 +1,6 @@
 """Where a tile's elements are. A tile has channels down and pixels across."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
@@ -92,21 +93,36 @@ def store(maps: Maps, at: Site, x: tl.tensor) -> None:
             tl.store(address(maps, at), x.to(maps.data.dtype.element_ty), at.mask)
 
 
+@triton.constexpr_function
+def tap_count(down: Sequence[int], across: Sequence[int]) -> int:
+    """Of a window, given as ``*window``. Such a function gets its slides without field names."""
+    height, _, _, _, _ = down
+    width, _, _, _, _ = across
+    return height * width
+
+
+@triton.constexpr_function
+def _moves(down: Sequence[int], across: Sequence[int]) -> bool:
+    """Whether an output reads any pixel but its own."""
+    return any(kernel * stride + a + b > 1 for kernel, stride, _, a, b in (down, across))
+
+
 @triton.jit
-def tap_offsets(tap: tl.tensor, window: Window) -> tl.tuple:
+def _tap_offsets(tap: tl.tensor, window: Window) -> tl.tuple:
     """A tap's row and column, counted from the first one that is not padding."""
-    row = tap // window.kernel
-    return row - window.pad_top, tap - row * window.kernel - window.pad_left
+    row = tap // window.across.kernel
+    column = tap - row * window.across.kernel
+    down = row * window.down.dilation - window.down.before
+    return down, column * window.across.dilation - window.across.before
 
 
 @triton.jit
 def input_pixel(shape: Geometry, pixel: tl.tensor, tap: tl.tensor, mask: tl.tensor) -> tl.tuple:
     """The input pixel that an output pixel reads at one tap, with padding masked off."""
-    S: tl.constexpr = shape.window.stride
-    if shape.window.kernel * S + shape.window.pad_top > 1:
-        down, across = tap_offsets(tap, shape.window)
-        y = pixel // shape.out_width * S + down
-        x = pixel % shape.out_width * S + across
+    if _moves(*shape.window):
+        down, across = _tap_offsets(tap, shape.window)
+        y = pixel // shape.out_width * shape.window.down.stride + down
+        x = pixel % shape.out_width * shape.window.across.stride + across
         pixel = y * shape.width + x
         mask = mask & (y >= 0) & (y < shape.height) & (x >= 0) & (x < shape.width)
     return pixel, mask
@@ -115,14 +131,15 @@ def input_pixel(shape: Geometry, pixel: tl.tensor, tap: tl.tensor, mask: tl.tens
 @triton.jit
 def output_pixel(shape: Geometry, pixel: tl.tensor, tap: tl.tensor, mask: tl.tensor) -> tl.tuple:
     """The output pixel that reads an input pixel at one tap, masked off where there is none."""
-    S: tl.constexpr = shape.window.stride
-    if shape.window.kernel * S + shape.window.pad_top > 1:
-        down, across = tap_offsets(tap, shape.window)
+    DOWN: tl.constexpr = shape.window.down.stride
+    ACROSS: tl.constexpr = shape.window.across.stride
+    if _moves(*shape.window):
+        down, across = _tap_offsets(tap, shape.window)
         y = pixel // shape.width - down
         x = pixel % shape.width - across
-        mask = mask & (y >= 0) & (x >= 0) & (y % S == 0) & (x % S == 0)
-        y = y // S
-        x = x // S
+        mask = mask & (y >= 0) & (x >= 0) & (y % DOWN == 0) & (x % ACROSS == 0)
+        y = y // DOWN
+        x = x // ACROSS
         pixel = y * shape.out_width + x
         mask = mask & (y < shape.out_height) & (x < shape.out_width)
     return pixel, mask

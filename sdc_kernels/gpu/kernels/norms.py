@@ -60,8 +60,18 @@ def merge_moments(norm: Normalizer, channel: tl.tensor, live: tl.tensor) -> tl.t
 
 
 @triton.jit
-def _inverse_deviation(norm: Normalizer, variance: tl.tensor, live: tl.tensor) -> tl.tensor:
-    return tl.where(live, tl.rsqrt(tl.fma(variance, norm.correction, norm.eps)), 0.0)
+def _standardising(norm: Normalizer, channel: tl.tensor, live: tl.tensor) -> tl.tuple:
+    """What a norm takes away, and then multiplies by, ahead of its scale and shift."""
+    if given(norm.factor):
+        mean, inverse = tl.full(channel.shape, 0.0, tl.float32), norm.factor
+    else:
+        if given(norm.tally):
+            mean, variance = merge_moments(norm, channel, live)
+        else:
+            mean = per_channel(norm.mean, channel, live)
+            variance = per_channel(norm.variance, channel, live)
+        inverse = tl.rsqrt(tl.fma(variance, norm.correction, norm.eps))
+    return mean, tl.where(live, inverse, 0.0)
 
 
 @triton.jit
@@ -71,15 +81,10 @@ def affine(norm: Normalizer, channel: tl.tensor, live: tl.tensor) -> Affine:
         mean = tl.full((1, 1), 0.0, tl.float32)
         offset = mean
     else:
-        if given(norm.tally):
-            mean, variance = merge_moments(norm, channel, live)
-        else:
-            mean = per_channel(norm.mean, channel, live)
-            variance = per_channel(norm.variance, channel, live)
-        gain = _inverse_deviation(norm, variance, live)
+        mean, gain = _standardising(norm, channel, live)
         if given(norm.scale):
             gain *= per_channel(norm.scale, channel, live)
-        offset = -mean * gain
+        offset = mean + norm.offset if given(norm.offset) else -mean * gain
         if given(norm.shift):
             offset += per_channel(norm.shift, channel, live)
     return Affine(gain, offset, mean)
@@ -109,7 +114,7 @@ def merge_sums(
     grad_bias = gain * grad_shift
     slope, offset = 0.0, 0.0
     if given(norm):
-        inverse = _inverse_deviation(norm, per_channel(norm.variance, channel, live), live)
+        inverse = _standardising(norm, channel, live)[1]
         grad_scale = tl.sum(weighted, 1, keep_dims=True) * inverse
         put(job.grad_scale, channel, stores, grad_scale)
         if given(terms):

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ..records import GemmSource, Grouping, Product
-from .indexing import Positions, Site, input_pixel, per_channel, tile_count
+from .indexing import Positions, Site, input_pixel, per_channel, tap_count, tile_count
 from .norms import Affine, affine
 from .optional import given, length
 from .prologues import read
@@ -79,7 +79,7 @@ def _step(
     start: tl.tensor,
 ) -> tl.tuple:
     """All that one step of a product needs besides the pixels."""
-    TAPS: tl.constexpr = product.shape.window.kernel * product.shape.window.kernel
+    TAPS: tl.constexpr = tap_count(*product.shape.window)
     down = start + tl.arange(0, product.steps.depth)[:, None]
     across = start + tl.arange(0, product.steps.depth)[None, :]
     channel, _, present = members(source, group, down // TAPS)
@@ -116,7 +116,7 @@ def prepare(product: Product, group: tl.tensor, output: tl.tensor, live: tl.tens
 @triton.jit
 def multiply(product: Product, prepared: tl.tuple, where: Positions) -> tl.tensor:
     """The conv's raw result, which is zero at pixels that are not valid."""
-    TAPS: tl.constexpr = product.shape.window.kernel * product.shape.window.kernel
+    TAPS: tl.constexpr = tap_count(*product.shape.window)
     group, output, live, steps, bias = prepared
     z = tl.full((output.shape[0], where.pixel.shape[1]), 0.0, tl.float32)
     for i in tl.static_range(length(product.sources)):

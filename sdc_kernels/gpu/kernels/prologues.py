@@ -21,7 +21,7 @@ def finish(value: Value, factors: Affine, x: tl.tensor, mask: tl.tensor) -> tl.t
     if given(value.norm):
         x = x * factors.gain + tl.where(mask, factors.offset, 0.0)
     if given(value.activation):
-        x = activate(x, value.activation.name).y
+        x = activate(x, value.activation).y
         if value.activation.name == "SIGMOID" or value.activation.name == "HARDSIGMOID":
             x = tl.where(mask, x, 0.0)
     return x

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..records import Transposed
-from .indexing import Positions, Site, load, output_pixel, tile_count
+from .indexing import Positions, Site, load, output_pixel, tap_count, tile_count
 from .norms import GradientAffine, gradient_affine
 from .optional import given
 from .products import as_factor, dot, members, multiply, prepare
@@ -40,7 +40,7 @@ def output_gradient(conv: Transposed, outputs: tl.tuple, where: Positions) -> tl
 def _step(
     conv: Transposed, group: tl.tensor, column: tl.tensor, live: tl.tensor, start: tl.tensor
 ) -> tl.tuple:
-    TAPS: tl.constexpr = conv.shape.window.kernel * conv.shape.window.kernel
+    TAPS: tl.constexpr = tap_count(*conv.shape.window)
     _, group_in, group_out = conv.grouping
     down = start + tl.arange(0, conv.steps.depth)[:, None]
     across = start + tl.arange(0, conv.steps.depth)[None, :]
@@ -77,7 +77,7 @@ def input_gradient(conv: Transposed, prepared: tl.tuple, where: Positions) -> tl
     if conv.steps.single:
         g = _add_step(g, conv, first, where)
     else:
-        depth = conv.grouping.outputs * conv.shape.window.kernel * conv.shape.window.kernel
+        depth = conv.grouping.outputs * tap_count(*conv.shape.window)
         for start in tl.range(0, depth, conv.steps.depth, num_stages=conv.steps.stages):
             g = _add_step(g, conv, _step(conv, group, column, live, start), where)
     return g

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ...chain.analysis import pixel_count
-from ...chain.ops import Conv, Gather, Op, Product
+from ...chain.ops import Conv, Gather, Op, Product, Resize, Standardise
 from ...chain.shapes import taps_of
-from ..records import GemmJob, Gradient, PartStep, Transposed, WeightTotals
+from ..records import GemmJob, Gradient, PartStep, Transposed, Value, WeightTotals
 from .channels import Strand
 from .gradients import GradientPlanner
 from .launches import Buffer, ProgramPlan
 from .tiling import IN_CELLS, PROGRAMS, SECTOR_BYTES, blocks
-from .values import Setting, any_channels_last, is_depthwise
+from .values import Setting, any_channels_last
+from .windows import geometry, is_depthwise, pieces_of
 
 _WEIGHT_PROGRAMS = PROGRAMS // 2
 """Fewer than usual, since each one writes a whole tile of the weight's gradient."""
@@ -45,7 +46,9 @@ class _BackwardPlanner(GradientPlanner):
                 continue
             link = self.link(value)
             if isinstance(link.op, Product):
-                self._gate(value, link.op, self.gradient(value))
+                self._product(value, link.op, self.gradient(value))
+            elif isinstance(link.op, Standardise):
+                self._standardise(value, link.op, self.gradient(value))
             elif not isinstance(link.op, Conv):
                 self._channelwise(value, link.op, link.sources, self.gradient(value))
             elif is_depthwise(link.op, self.shapes[link.sources[0]]):
@@ -63,28 +66,60 @@ class _BackwardPlanner(GradientPlanner):
         self, value: int, op: Op | None, sources: Sequence[int], gradient: Gradient
     ) -> None:
         for source in sources:
-            for positions, (origin,), (channels,) in self.strands([source]):
-                if self.call.value_needs_grad[origin]:
-                    self.spread(gradient, positions, origin, channels, value, op)
+            for strand in self.strands([source]):
+                (origin,), (channels,) = strand.values, strand.channels
+                if not self.call.value_needs_grad[origin]:
+                    continue
+                if isinstance(op, Resize) and self.shapes[origin][2:] == (1, 1):
+                    self._add_up(value, gradient, strand.positions, origin, channels)
+                else:
+                    self.spread(gradient, strand.positions, origin, channels, value, op)
 
-    def _gate(self, value: int, op: Product, gradient: Gradient) -> None:
-        needs, shape = self.call.value_needs_grad, self.geometry(value)
+    def _add_up(
+        self,
+        value: int,
+        gradient: Gradient,
+        positions: Sequence[int],
+        source: int,
+        channels: Sequence[int],
+        factor: tuple[Any, Any] = (None, None),
+    ) -> None:
+        """``spread`` for a source of 1x1 maps, which every pixel of the value reads."""
+        shape = geometry(self.shapes[value], self.shapes[value])
+        tile = self.tiling.channelwise(any_channels_last(gradient.maps))
+        grid = self.tiling.grid(tile, len(positions), shape.batch * tile.pixels)
+        self.launch(
+            "gate_backward",
+            grid,
+            *(gradient, self.table(positions), len(positions)),
+            *(self.sink(source, channels, grid[1]), self.table(channels), *factor, shape),
+            **tile.constants,
+        )
+
+    def _product(self, value: int, op: Product, gradient: Gradient) -> None:
+        is_gate = self.op_name(value, op) == "gate"
+        for positions, values, channels in self.strands(self.link(value).sources):
+            for own, other in (0, 1), (1, 0):
+                if not self.call.value_needs_grad[values[own]]:
+                    continue
+                share = gradient, positions, values[own], channels[own]
+                factor = self.value(values[other]), self.table(channels[other])
+                if is_gate and own == 1:
+                    self._add_up(value, *share, factor)
+                else:
+                    self.spread(*share, value, op, factor)
+
+    def _standardise(self, value: int, op: Standardise, gradient: Gradient) -> None:
         strands = self.strands(self.link(value).sources)
-        for positions, (maps, gate), (channels, gate_channels) in strands:
-            if needs[maps]:
-                factor = self.value(gate), self.table(gate_channels)
-                self.spread(gradient, positions, maps, channels, value, op, factor)
-            if needs[gate]:
-                tile = self.tiling.channelwise(any_channels_last(gradient.maps))
-                grid = self.tiling.grid(tile, len(positions), shape.batch * tile.pixels)
-                self.launch(
-                    "gate_backward",
-                    grid,
-                    *(gradient, self.table(positions), len(positions)),
-                    *(self.sink(gate, gate_channels, grid[1]), self.table(gate_channels)),
-                    *(self.value(maps), self.table(channels), shape),
-                    **tile.constants,
-                )
+        wanted = [strand for strand in strands if self.call.value_needs_grad[strand.values[0]]]
+        if not wanted:
+            return
+        result, notes = self.raw(value), self.pixel_notes(value, 3)
+        moments = self.saved("notes", value, self.pixel_notes(value, 2))
+        self.over_pixels("pixel_gradient_sums", value, result, gradient, result, moments, notes)
+        for positions, (source,), (channels,) in wanted:
+            other = Value(result), self.table(positions)
+            self.spread(gradient, positions, source, channels, value, op, other, notes)
 
     def _weight_shares(self, value: int, parts: int) -> WeightTotals | None:
         grad = self.tensor_gradient(value, "weight")
@@ -96,27 +131,31 @@ class _BackwardPlanner(GradientPlanner):
     def _depthwise_backward(self, value: int, op: Conv) -> None:
         shape, multiplier = self.geometry(value), op.channels // op.groups
         strands, weight = self.strands(self.link(value).sources), self.tensor(value, "weight")
-        one_launch = multiplier == len(strands) == 1 and self.wants(value, "weight")
+        # Only a launch over planes merges sums, so it is their pieces that count here.
+        is_whole = pieces_of(shape.window).cut.leading == 0
+        one_launch = multiplier == len(strands) == 1 and is_whole and self.wants(value, "weight")
         gradient = self.gradient(value, merges=one_launch)
+        pieces = pieces_of(shape.window, gradient.maps.layout.channels_last)
+        depth = pieces.cut.leading + 1
         other = self._handed.pop(value, None)
         product, cells, cell = self.cells(value, gradient.maps, True, other)
         if gradient.totals:
             tally = gradient.totals.tally._replace(step=PartStep(cell.lanes))
             gradient = gradient._replace(totals=gradient.totals._replace(tally=tally))
-        _, parts = self.cell_grid(op.channels, product or other, cells, cell)
+        _, parts = self.cell_grid(op.channels, product or other, cells, cell, depth)
         totals = self._weight_shares(value, parts)
         for strand in strands:
             source, channels = strand.values[0], strand.channels[0]
             wanted, sink = self.call.value_needs_grad[source], None
-            # With a multiplier, one sweep cannot hold every copy's weight gradient in registers.
-            if wanted and multiplier > 1:
+            # One sweep cannot hold the weight gradient of every copy or piece in registers.
+            if wanted and multiplier * depth > 1:
                 grid = self.cell_grid(len(channels), None, cells, cell)
                 self.launch(
                     "depthwise_backward",
                     grid,
                     *(gradient, self.table(strand.positions), self.table(channels), len(channels)),
                     *(weight, self.sink(source, channels, grid[1]), None, None, None, None),
-                    *(shape, cells, cell),
+                    *(shape, pieces, cells, cell),
                     MULTIPLIER=multiplier,
                 )
             elif wanted:
@@ -127,10 +166,10 @@ class _BackwardPlanner(GradientPlanner):
                 )
                 self.launch(
                     "depthwise_backward",
-                    (self.cell_grid(count, product or other, cells, cell)[0], parts),
+                    (self.cell_grid(count, product or other, cells, cell)[0], parts, depth),
                     *(gradient, table, source_table, count, weight, sink),
                     *(totals and self.value(source), product, other, totals),
-                    *(shape, cells, cell),
+                    *(shape, pieces, cells, cell),
                     MULTIPLIER=1,
                 )
         if totals:

@@ -40,7 +40,7 @@ class _ForwardPlanner(Planner):
         self.raws[value] = raw
         tally = self.link(value).takes_statistics
         if raw.data is not None or tally:
-            self.compute(value, raw, tally, self.setting.saved.get(("winners", value)))
+            self.compute(value, raw, tally, self.setting.saved.get(("notes", value)))
 
 
 def plan_forward(setting: Setting) -> ProgramPlan:

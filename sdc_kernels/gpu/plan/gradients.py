@@ -21,7 +21,8 @@ from .launches import Buffer, Channels, Draft, Fresh
 from .planner import Planner
 from .scratch import padded
 from .tiling import blocks
-from .values import Setting, any_channels_last, geometry, memory_format, op_name
+from .values import Setting, any_channels_last, memory_format
+from .windows import geometry, rulers
 
 _SUMMED: tuple[Role, ...] = "scale", "shift", "bias"
 """The tensors whose gradients follow from a sink's sums."""
@@ -57,12 +58,12 @@ class GradientPlanner(Planner):
         self._largest = max(math.prod(self.shapes[own[0][0]]) for own in self.origins)
         self._waiting: list[WeightTotals] = []
 
-    def saved(self, kind: str, value: int, dtype: torch.dtype | None = None) -> Maps:
-        """Has the forward pass, which is planned later, keep a tensor."""
+    def saved(self, kind: str, value: int, maps: Maps) -> Maps:
+        """Has the forward pass, which is planned later, keep a tensor like this scratch one."""
         setting = self.setting
         if (kind, value) not in setting.saved:
-            maps = setting.saved[kind, value] = self.maps(value, slot=self.saved_slot, dtype=dtype)
-            maps.data.offset = setting.saved_bytes
+            setting.saved[kind, value] = maps
+            maps.data.slot, maps.data.offset = self.saved_slot, setting.saved_bytes
             setting.saved_bytes += padded(maps.data.nbytes)
         return setting.saved[kind, value]
 
@@ -82,7 +83,7 @@ class GradientPlanner(Planner):
                 self.raws[value] = self.maps(value)
                 self.compute(value, self.raws[value])
             else:
-                self.raws[value] = self.saved("raw", value)
+                self.raws[value] = self.saved("raw", value, self.maps(value))
         return self.raws[value]
 
     def wants(self, value: int, role: Role) -> bool:
@@ -147,10 +148,12 @@ class GradientPlanner(Planner):
         channels: Sequence[int],
         value: int,
         op: Op | None = None,
-        gate: tuple[Any, Any] = (None, None),
+        other: tuple[Any, Any] = (None, None),
+        notes: Maps | None = None,
     ) -> None:
         """Adds the share that a source's channels get from these positions of a channelwise op."""
-        if gradient and gradient.norm is None and op_name(op) == "sum":
+        name = self.op_name(value, op)
+        if gradient and gradient.norm is None and name == "sum":
             whole = tuple(range(self.shapes[source].channels))
             same = tuple(positions) == tuple(channels) == whole
             if same and gradient.maps.channels == len(whole) and source not in self.shares:
@@ -163,13 +166,15 @@ class GradientPlanner(Planner):
         layout = any_channels_last(self._new_maps(source), *([read.maps] if read else []))
         tile = self.tiling.channelwise(layout, windowed=isinstance(op, Pool | Resize))
         grid = self.tiling.grid(tile, len(channels), pixel_count(self.shapes[source]))
-        winners = self.saved("winners", value, torch.int32) if op_name(op) == "max" else None
+        if name == "max":
+            notes = self.saved("notes", value, self.maps(value, dtype=torch.int32))
         self.launch(
             "channelwise_backward",
             grid,
             *(gradient, self.table(positions), (Channels if layout else int)(len(channels))),
-            *(self.sink(source, channels, grid[1]), self.table(channels), *gate, winners, shape),
-            OP=op_name(op),
+            *(self.sink(source, channels, grid[1]), self.table(channels), *other),
+            *(notes, rulers(op, shape), shape),
+            OP=name,
             **tile.constants,
         )
 

@@ -19,7 +19,7 @@ class InterpreterTiling(Tiling):
 
     def depthwise(self, shape: Geometry, maps: Maps, itemsize: int, backward: bool) -> Cell:
         halo = super().depthwise(shape, maps, itemsize, backward).halo
-        return Cell(64, 256, 1, 1, "load" if halo == "load" else "share")
+        return Cell(64, 256, 1, 1, "share" if halo == "zero" else halo)
 
     def fits_in_cells(self, rows: int, loads: int, math: str) -> bool:
         return loads <= 32

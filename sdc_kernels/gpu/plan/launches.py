@@ -61,7 +61,7 @@ class Draft:
 
 class LaunchPlan(NamedTuple):
     kernel: str
-    grid: tuple[int, int]
+    grid: tuple[int, ...]
     arguments: tuple[Any, ...]
     constants: dict[str, Any]
     """For the kernel's remaining parameters, which are set at compile time."""

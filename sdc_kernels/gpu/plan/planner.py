@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...chain.analysis import pixel_count
-from ...chain.ops import Conv, Mean, Op, Pool
+from ...chain.ops import Conv, Mean, Op, Pool, Resize, Standardise
 from ...chain.shapes import taps_of
 from ..records import (
     Cell,
@@ -18,6 +18,7 @@ from ..records import (
     Product,
     Result,
     Runs,
+    Selection,
     Sweep,
     Tally,
     Transposed,
@@ -27,7 +28,8 @@ from . import channels
 from .channels import Strand
 from .launches import Area, Buffer, Channels
 from .tiling import IN_CELLS, PROGRAMS, GemmTile, blocks, sweep
-from .values import ValuePlanner, any_channels_last, geometry, is_depthwise, op_name
+from .values import ValuePlanner, any_channels_last
+from .windows import geometry, is_depthwise, pieces_of, rulers
 
 
 class Planner(ValuePlanner):
@@ -98,16 +100,21 @@ class Planner(ValuePlanner):
         return product, sweep(cell, shape, backward), cell
 
     def cell_grid(
-        self, count: int, inner: Product | Transposed | None, covering: Sweep, cell: Cell
+        self,
+        count: int,
+        inner: Product | Transposed | None,
+        covering: Sweep,
+        cell: Cell,
+        pieces: int = 1,
     ) -> tuple[int, int]:
         """A block of channels stays within one group of the product that it makes."""
         groups = inner.grouping.groups if inner else 1
         width = inner.source.width if isinstance(inner, Transposed) else count // groups
         across = groups * blocks(width, cell.channels)
-        return across, self.tiling.parts(blocks(covering.cells, covering.step), across)
+        return across, self.tiling.parts(blocks(covering.cells, covering.step), across * pieces)
 
     def compute(
-        self, value: int, raw: Maps, tally: bool = False, winners: Maps | None = None
+        self, value: int, raw: Maps, tally: bool = False, notes: Maps | None = None
     ) -> None:
         """Launches a link's op. With ``tally``, it also takes the moments."""
         link = self.link(value)
@@ -115,7 +122,7 @@ class Planner(ValuePlanner):
         stored = self.finishing(value, raw) if self.is_stored_finished(value) else Value(raw)
         result = Result(stored, moments)
         if not isinstance(link.op, Conv):
-            parts = self.channelwise(link.op, link.sources, value, result, winners)
+            parts = self.channelwise(link.op, link.sources, value, result, notes)
         elif is_depthwise(link.op, self.shapes[link.sources[0]]):
             parts = self._depthwise(value, link.op, result)
         else:
@@ -139,12 +146,16 @@ class Planner(ValuePlanner):
         sources: Sequence[int],
         value: int,
         result: Result,
-        winners: Maps | None = None,
+        notes: Maps | None = None,
     ) -> int:
         shape = geometry(self.shapes[sources[0]], self.shapes[value], op)
         strands = self.strands(sources)
         layout = any_channels_last(result.value.raw, *map(self.raw, strands[0].values))
-        tile = self.tiling.channelwise(layout, windowed=isinstance(op, Pool))
+        windowed = isinstance(op, Pool) or (isinstance(op, Resize) and op.mode == "bilinear")
+        tile = self.tiling.channelwise(layout, windowed)
+        if isinstance(op, Standardise):
+            notes = notes or self.pixel_notes(value, 2)
+            self._pixel_moments(value, op, strands, notes)
         positions = shape.batch * (tile.pixels if isinstance(op, Mean) else shape.out_area)
         _, parts = self.tiling.grid(tile, result.value.raw.channels, positions)
         for strand in strands:
@@ -158,11 +169,26 @@ class Planner(ValuePlanner):
                     "mean_forward", grid, *values, *tables, *common, shape, **tile.constants
                 )
             else:
-                arguments = values, tables, *common, winners, shape
-                self.launch(
-                    "channelwise_forward", grid, *arguments, OP=op_name(op), **tile.constants
-                )
+                arguments = values, tables, *common, notes, rulers(op, shape), shape
+                name = self.op_name(value, op)
+                self.launch("channelwise_forward", grid, *arguments, OP=name, **tile.constants)
         return parts
+
+    def over_pixels(self, kernel: str, value: int, maps: Maps, *arguments: Any) -> None:
+        """Launches a kernel that gives each program all the channels of some pixels."""
+        tile = self.tiling.channelwise(maps.layout.channels_last)
+        grid = blocks(pixel_count(self.shapes[value]), tile.pixels), 1
+        self.launch(kernel, grid, *arguments, self.geometry(value), **tile.constants)
+
+    def _pixel_moments(
+        self, value: int, op: Standardise, strands: Sequence[Strand], notes: Maps
+    ) -> None:
+        selections = []
+        for _, (source,), (own,) in strands:
+            read = self.value(source)
+            selections.append(Selection(read, self.table(own), type(read.raw.channels)(len(own))))
+        arguments = tuple(selections), self.shapes[value].channels, float(op.eps), notes
+        self.over_pixels("pixel_moments", value, selections[0].value.raw, *arguments)
 
     def _depthwise(self, value: int, op: Conv, result: Result) -> int:
         shape, strands = self.geometry(value), self.strands(self.link(value).sources)
@@ -176,7 +202,7 @@ class Planner(ValuePlanner):
                 (self.cell_grid(count, product, cells, cell)[0], parts),
                 *(*self._read(strand, cell.lanes), product, source_table, table, count),
                 *(self.tensor(value, "weight"), self.tensor(value, "bias"), result),
-                *(shape, cells, cell),
+                *(shape, pieces_of(shape.window, maps.layout.channels_last), cells, cell),
             )
         return parts
 

@@ -11,15 +11,16 @@ import math
 from typing import NamedTuple
 
 from ..records import Cell, Geometry, Maps, PartStep, Steps, Sweep
+from .windows import is_long, pieces_of
 
-LARGEST_DEPTHWISE_KERNEL = 7
-LARGEST_DEPTHWISE_STRIDE = 3
 PROGRAMS = 1056
 """Eight to each multiprocessor of an H100."""
 VECTOR_BYTES = 16
 SECTOR_BYTES = 32
 _SHARED_BYTES = 44 * 1024
 _STAGES = 2
+_WIDEST_MARGIN = 4
+"""Lanes on each side of a tile that only share their columns."""
 _TILES_PER_PROGRAM = 8
 """Enough to repay loading a program's weights and norms."""
 
@@ -35,34 +36,75 @@ def gemm_side(width: int, largest: int) -> int:
 
 def fills_rows(shape: Geometry) -> bool:
     """Whether cells can divide the input's rows and the output's alike."""
-    return shape.window.stride <= 2 and shape.width == shape.out_width * shape.window.stride
+    stride = shape.window.across.stride
+    return stride <= 2 and shape.width == shape.out_width * stride
 
 
 def _in_rows(cell: Cell, shape: Geometry, itemsize: int, least_rows: int) -> Cell:
     """Adapts a cell to maps whose rows are shorter than a sector, so as not to waste the rest."""
-    kernel, stride, top, _ = shape.window
+    kernel, stride, dilation, top, _ = shape.window.down
     whole = cell.columns == shape.out_width
     cell = cell._replace(halo="zero") if whole else cell
     if cell.columns == 1 or shape.out_width * itemsize >= SECTOR_BYTES:
         return cell
     rows = cell.rows & -cell.rows
-    regular = kernel == 3 and top <= 1 and shape.height == shape.out_height * stride
-    if whole and regular and shape.out_height % rows == 0:
+    regular = (kernel, dilation) == (3, 1) and top <= 1 and stride <= 2
+    if (
+        whole
+        and regular
+        and shape.height == shape.out_height * stride
+        and shape.out_height % rows == 0
+    ):
         return cell._replace(rows=rows, joined=True)
     return cell._replace(rows=least_rows)
 
 
+def _margin(shape: Geometry, columns: int) -> int:
+    """How many cells away a cell reads."""
+    across = shape.window.across
+    return blocks(max(across.before, across.span - 1 - across.before), columns * across.stride)
+
+
+def _in_channels(maps: Maps, rows: int, columns: int, each: int = 1) -> Cell:
+    """For channels-last maps, with ``each`` channels to a thread."""
+    channels = 16 if 0 < maps.channels % 32 <= 16 else 32
+    return Cell(channels, 128 * each // channels, rows, columns, "load")
+
+
+def _is_flat(shape: Geometry, backward: bool) -> bool:
+    """Whether a second row of a cell would always be idle."""
+    return (shape.height if backward else shape.out_height) == 1
+
+
+def _for_long_window(shape: Geometry, maps: Maps, itemsize: int, backward: bool) -> Cell:
+    """A cell runs along the pieces, so that it loads little more than once for all their taps."""
+    cut, _, (down, across), _ = pieces_of(shape.window, maps.layout.channels_last)
+    is_tall = down.kernel > across.kernel
+    _, stride, dilation, _, _ = down if is_tall else across
+    is_crowded = maps.layout.channels_last and down.kernel * across.kernel > 16
+    length = max((4 if is_crowded else 8) // stride, 1) if dilation <= 2 else 1
+    rows = length if is_tall and not _is_flat(shape, backward) else 1
+    columns = 1 if is_tall else length
+    if maps.layout.channels_last:
+        # Each piece's taps take a turn through shared memory, which a longer cell repays.
+        doubles = cut.columns and down.kernel == stride == dilation == 1
+        return _in_channels(maps, rows, 2 * columns if doubles else columns)
+    inputs = math.gcd(shape.width, 4 if is_tall else VECTOR_BYTES // itemsize, cut.columns)
+    if fills_rows(shape) and inputs >= 4 and across.dilation <= 2:
+        return Cell(4, 32, min(rows, 4), inputs // across.stride, "fetch")
+    return Cell(4, 32, rows, columns, "load")
+
+
 def sweep(cell: Cell, shape: Geometry, backward: bool) -> Sweep:
-    kernel, stride, _, left = shape.window
     if backward:
-        down = blocks(shape.height, cell.rows * stride)
-        across = blocks(shape.width, cell.columns * stride)
+        down = blocks(shape.height, cell.rows * shape.window.down.stride)
+        across = blocks(shape.width, cell.columns * shape.window.across.stride)
     else:
         down, across = blocks(shape.out_height, cell.rows), blocks(shape.out_width, cell.columns)
     step, margin = cell.lanes, 0
     if cell.halo == "share":
         # A tile of whole rows needs no neighbours. Otherwise, tiles overlap.
-        margin = blocks(max(left, kernel - 1 - left), cell.columns * stride)
+        margin = _margin(shape, cell.columns)
         step, whole = cell.lanes - 2 * margin, cell.lanes // across * across
         if 8 * whole >= 7 * step:
             step, margin = whole, 0
@@ -118,22 +160,28 @@ class Tiling:
 
     def depthwise(self, shape: Geometry, maps: Maps, itemsize: int, backward: bool) -> Cell:
         """Maps that are not channels-last give each warp one channel."""
-        kernel, stride, _, _ = shape.window
-        small = kernel <= 3 and stride == 1
-        rows = 1 if kernel > 5 or stride > 2 else 4 if small else 2
+        down, across = shape.window
+        kernel, stride = max(down.kernel, across.kernel), max(down.stride, across.stride)
+        if is_long(shape.window, maps.layout.channels_last):
+            return _for_long_window(shape, maps, itemsize, backward)
+        # Under dilation, neighbouring outputs have few inputs in common.
+        is_dense = down.span * across.span == down.kernel * across.kernel
+        small = kernel <= 3 and stride == 1 and is_dense
+        rows = 1 if kernel > 5 or stride > 2 or not is_dense else 4 if small else 2
+        rows = 1 if _is_flat(shape, backward) else rows
         if maps.layout.channels_last:
-            channels = 16 if 0 < maps.channels % 32 <= 16 else 32
-            # With registers to spare, a thread takes two channels.
-            lanes = (256 if kernel <= 3 and stride <= 2 else 128) // channels
-            if small:
-                return Cell(channels, lanes, 2 if backward else 4, 4, "load")
-            return Cell(channels, lanes, rows, 1, "load")
-        if not fills_rows(shape):
+            if small:  # With registers to spare, a thread takes two channels.
+                return _in_channels(maps, min(rows, 2) if backward else rows, 4, each=2)
+            return _in_channels(maps, rows, 1, each=2 if kernel <= 3 and stride <= 2 else 1)
+        if not fills_rows(shape) or (kernel > 5 and not is_dense):
             return Cell(4, 32, rows, 1, "load")
         inputs = math.gcd(shape.width, VECTOR_BYTES // itemsize if kernel <= 3 else 4)
         if backward and inputs * stride >= 8 and inputs < shape.width:
             rows = max(rows // 2, 1)
-        return _in_rows(Cell(4, 32, rows, inputs // stride, "share"), shape, itemsize, 1)
+        columns = inputs // across.stride
+        if _margin(shape, columns) > _WIDEST_MARGIN:
+            return Cell(4, 32, rows, columns, "fetch")
+        return _in_rows(Cell(4, 32, rows, columns, "share"), shape, itemsize, 1)
 
     def fits_in_cells(self, rows: int, loads: int, math: str) -> bool:
         """Whether a depthwise kernel should make a product itself, 16 of its rows at a time.
@@ -144,7 +192,7 @@ class Tiling:
 
     def with_product(self, shape: Geometry, itemsize: int, backward: bool) -> Cell:
         """With its halo, a forward cell has about a power of two of input rows."""
-        stride = shape.window.stride
+        stride = shape.window.across.stride
         inputs = math.gcd(shape.width, VECTOR_BYTES // itemsize)
         least = 2 // stride
         if backward:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ...chain.analysis import pixel_count, readers, slot_size
 from ...chain.call import Call
-from ...chain.ops import Conv, Link, Mean, Norm, Op, Pool, Product, Resize, Role, Slot
-from ...chain.shapes import Shape, both, channel_origins, slides_of, taps_of
+from ...chain.ops import Affine, Conv, Link, Op, Pool, Product, Resize, Role, Slot
+from ...chain.shapes import both, channel_origins
 from ..records import (
     Geometry,
     Grouping,
@@ -24,54 +24,16 @@ from ..records import (
     PartStep,
     Tally,
     Value,
-    Window,
 )
 from . import channels
 from .channels import Strand
-from .launches import Area, Buffer, Channels, Fresh, LaunchPlan, ProgramPlan
+from .launches import Buffer, Channels, Fresh, LaunchPlan, ProgramPlan
 from .scratch import place_scratch
-from .tiling import LARGEST_DEPTHWISE_KERNEL, LARGEST_DEPTHWISE_STRIDE, Tiling, blocks, fills_rows
+from .tiling import Tiling, blocks, fills_rows
+from .windows import OWN_PIXEL, geometry, is_depthwise
 
 _LANES_OF_CHANNELS = 16
 """Fewer channels than this leave lanes idle in a channels-last tile."""
-
-
-def is_depthwise(op: Op, source: Shape) -> bool:
-    """Whether the depthwise kernels take it. They unroll the window, so it must be small."""
-    return (
-        isinstance(op, Conv)
-        and op.groups == source.channels
-        and max(both(op.kernel)) <= LARGEST_DEPTHWISE_KERNEL
-        and max(both(op.stride)) <= LARGEST_DEPTHWISE_STRIDE
-    )
-
-
-def op_name(op: Op | None) -> str:
-    """The channelwise kernels' name for an op."""
-    if isinstance(op, Pool):
-        return op.kind
-    return type(op).__name__.lower() if isinstance(op, Product | Mean | Resize) else "sum"
-
-
-def geometry(source: Shape, result: Shape, op: Op | None = None) -> Geometry:
-    window = Window()
-    if isinstance(op, Resize):
-        window = Window(*[result.height // source.height] * 2)
-    elif op:
-        down, across = slides_of(op, source)
-        window = Window(down.kernel, down.stride, down.before, across.before)
-    # Only a tile that reads its own pixels can load vectors.
-    area = Area if window == Window() else int
-    return Geometry(
-        source.batch,
-        source.height,
-        source.width,
-        area(source.height * source.width),
-        result.height,
-        result.width,
-        area(result.height * result.width),
-        window,
-    )
 
 
 def any_channels_last(*maps: Maps) -> bool:
@@ -157,7 +119,7 @@ class ValuePlanner:
         scratch = Fresh((place_scratch(launches),), torch.uint8)
         return ProgramPlan(launches, [*self.fresh, scratch])
 
-    def launch(self, kernel: str, grid: tuple[int, int], *arguments: Any, **constants: Any) -> None:
+    def launch(self, kernel: str, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         self.launches.append(LaunchPlan(kernel, grid, arguments, constants))
 
     def add_fresh(self, fresh: Fresh) -> int:
@@ -166,6 +128,21 @@ class ValuePlanner:
 
     def link(self, value: int) -> Link:
         return self.chain.links[value - self.chain.inputs]
+
+    def op_name(self, value: int, op: Op | None) -> str:
+        """The channelwise kernels' name for the op that makes a value. None only copies."""
+        match op:
+            case Pool(kind="avg", count_include_pad=False) if op.ceil_mode or max(both(op.padding)):
+                return "avg_inside"
+            case Pool(kind="avg", ceil_mode=True):
+                return "avg_padded"
+            case Pool():
+                return op.kind
+            case Resize():
+                return op.mode
+            case Product() if self.shapes[self.link(value).sources[1]][2:] == (1, 1):
+                return "gate"
+        return type(op).__name__.lower() if op else "sum"
 
     def table(self, entries: Sequence[int]) -> Tensor | None:
         return channels.table(entries, self.call.device)
@@ -189,6 +166,11 @@ class ValuePlanner:
             return Maps(buffer, Channels(shape.channels), MapLayout(True))
         return Maps(buffer, shape.channels, MapLayout(False))
 
+    def pixel_notes(self, value: int, planes: int) -> Maps:
+        """Scratch memory for a few numbers about each of a value's pixels."""
+        size = planes * pixel_count(self.shapes[value])
+        return Maps(Buffer(torch.float32, size), planes, MapLayout(False))
+
     def operand_index(self, value: int, role: Role) -> int | None:
         return self._slots.get(Slot(value - self.chain.inputs, role))
 
@@ -202,8 +184,12 @@ class ValuePlanner:
 
     def normalizer(self, value: int) -> Normalizer | None:
         norm = self.link(value).norm
-        if not isinstance(norm, Norm):
+        if norm is None:
             return None
+        scale, shift = self.tensor(value, "scale"), self.tensor(value, "shift")
+        if isinstance(norm, Affine):
+            numbers = float(norm.factor), float(norm.offset)
+            return Normalizer(None, None, scale, shift, None, None, None, *numbers)
         mean, variance = self.tensor(value, "mean"), self.tensor(value, "variance")
         correction = 1.0
         if norm.batch:
@@ -215,7 +201,6 @@ class ValuePlanner:
                 for first in (start, start + sum(widths))
             )
             correction = 1 - 1 / pixel_count(self.shapes[value])
-        scale, shift = self.tensor(value, "scale"), self.tensor(value, "shift")
         return Normalizer(mean, variance, scale, shift, float(norm.eps), correction)
 
     def is_stored_finished(self, value: int) -> bool:
@@ -228,8 +213,8 @@ class ValuePlanner:
         return not (self.call.value_needs_grad[value] and (link.norm or link.activation))
 
     def finishing(self, value: int, raw: Maps) -> Value:
-        activation = self.link(value).activation
-        name = NamedActivation(activation.name) if activation else None
+        link = self.link(value)
+        name = NamedActivation(link.activation.name, float(link.alpha)) if link.activation else None
         return Value(raw, self.normalizer(value), name)
 
     def raw(self, value: int) -> Maps:
@@ -272,7 +257,7 @@ class ValuePlanner:
         op, source = self.link(value).op, self.shapes[self.link(value).sources[0]]
         if not isinstance(op, Conv) or is_depthwise(op, source):
             return False
-        return self.geometry(value).window == Window()
+        return self.geometry(value).window == OWN_PIXEL
 
     def can_host_product(self, value: int) -> bool:
         """Whether it is a depthwise conv whose kernels can make a 1x1 conv's tiles on the way."""
@@ -280,7 +265,9 @@ class ValuePlanner:
         count = self.shapes[source].channels
         return (
             isinstance(op, Conv)
-            and (taps_of(op), op.groups, op.channels) == (9, count, count)
+            and (both(op.kernel), both(op.dilation)) == ((3, 3), (1, 1))
+            and both(op.stride)[0] == both(op.stride)[1]
+            and op.groups == op.channels == count
             and fills_rows(self.geometry(value))
             and not self.channels_last[source]
         )
@@ -300,7 +287,9 @@ class ValuePlanner:
         return self.maps(value)._replace(data=None)
 
     def dot_math(self, value: int, op: Conv) -> str:
-        dtype = self.call.dtypes[value]
+        link, dtype = self.link(value), self.call.dtypes[value]
+        if isinstance(link.norm, Affine) and dtype == torch.float32:
+            dtype = self.call.dtypes[link.sources[0]]  # A scale may promote a half product.
         if dtype == torch.float16:
             return "fp16"
         if dtype == torch.bfloat16:

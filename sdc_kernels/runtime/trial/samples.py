@@ -18,8 +18,8 @@ from torch import Tensor
 from ...chain import reference
 from ...chain.analysis import pixel_count
 from ...chain.call import Call, autocast_dtype, is_channels_last
-from ...chain.ops import Activation, Chain, Conv, Link, Pool, Role, Sum
-from ...chain.shapes import Shape, slot_shape, value_shapes
+from ...chain.ops import Activation, Affine, Chain, Conv, Link, Norm, Pool, Role, Sum
+from ...chain.shapes import Shape, slides_of, slot_shape, value_shapes
 from ..operands import in_layout
 
 FEW_IMAGES = 4
@@ -85,12 +85,20 @@ def _elements(shapes: Sequence[Shape]) -> int:
     return sum(map(math.prod, shapes))
 
 
-def _cropped(chain: Chain, shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
-    """Takes from every map all the multiples of 16 rows that the smallest can spare."""
-    lowest = min((shape.height for shape in shapes if shape.height > 1), default=1)
-    spare = max((lowest - 1) // ALIGNMENT - 1, 0) * ALIGNMENT
-    inputs = shapes[: chain.inputs]
-    sizes = [s._replace(height=s.height - spare * round(s.height / lowest)) for s in inputs]
+def _cropped(chain: Chain, shapes: tuple[Shape, ...], axis: int) -> tuple[Shape, ...]:
+    """Takes from every map all the multiples of 16 rows, or columns, that the smallest can spare.
+
+    The longest window still fits in it, so that no tap reads only padding.
+    """
+    name = ("height", "width")[axis]
+    sides = [getattr(shape, name) for shape in shapes]
+    least = min((side for side in sides if side > 1), default=1)
+    spans = [slides_of(link.op, shapes[link.sources[0]])[axis].span for link in chain.links]
+    spare = max(least - max(ALIGNMENT + 1, *spans), 0) // ALIGNMENT * ALIGNMENT
+    sizes = [
+        shape._replace(**{name: side - spare * round(side / least)})
+        for shape, side in zip(shapes[: chain.inputs], sides, strict=False)
+    ]
     with contextlib.suppress(ValueError):
         cropped = value_shapes(chain, sizes)
         if kinds_of_maps(chain, cropped) == kinds_of_maps(chain, shapes):
@@ -114,7 +122,9 @@ def few_images(situation: Situation) -> Situation:
     needed = [math.ceil(ENOUGH_VALUES / (s.height * s.width)) for s in call.normed_shapes]
     shapes = with_batch(call.shapes, wanted := max([min(real, FEW_IMAGES), *needed]))
     if _elements(shapes) > MOST_ELEMENTS:
-        shapes = _cropped(call.chain, shapes)
+        shapes = _cropped(call.chain, shapes, axis=0)
+    if _elements(shapes) > MOST_ELEMENTS:
+        shapes = _cropped(call.chain, shapes, axis=1)
     fitting = max(wanted * MOST_ELEMENTS // _elements(shapes), min(real, 2))
     return situation.with_shapes(with_batch(shapes, min(wanted, fitting)))
 
@@ -127,15 +137,21 @@ def _run_link(link: Link, sources: Sequence[Tensor], tensors: dict[Role, Tensor]
 
 def _centring_role(link: Link) -> Role | None:
     """The tensor that can move values away from a ReLU's kink."""
+    if isinstance(link.norm, Affine) and (link.norm.factor, link.norm.offset) != (1, 0):
+        return None
     role: Role = "shift" if link.norm else "bias"
-    is_relu = link.activation in (Activation.RELU, Activation.RELU6)
+    is_relu = link.activation in (Activation.RELU, Activation.RELU6, Activation.LEAKY_RELU)
     return role if is_relu and role in link.roles else None
 
 
+def _is_smooth(link: Link) -> bool:
+    smooth = "NONE", "SILU", "SIGMOID", "GELU", "GELU_TANH"
+    return link.activation.name in smooth or (link.activation, link.alpha) == (Activation.ELU, 1)
+
+
 def meets_kinks(chain: Chain, spread: Spread) -> bool:
-    smooth = Activation.NONE, Activation.SILU, Activation.SIGMOID
     return any(
-        (link.activation not in smooth and not (spread is CLEAR and _centring_role(link)))
+        not (_is_smooth(link) or (spread is CLEAR and _centring_role(link)))
         or (isinstance(link.op, Pool) and link.op.kind == "max")
         for link in chain.links
     )
@@ -197,7 +213,7 @@ class Sampler:
 def _balance(
     chain: Chain, inputs: Sequence[Tensor], by_link: list[dict[Role, Tensor]], deviation: float
 ) -> None:
-    """Fits weights and fixed norms to the inputs, so that values neither fade nor grow."""
+    """Fits weights, fixed norms and affines to the inputs, so that values neither fade nor grow."""
     links = enumerate(chain.links)
     unbalanced = [i for i, link in links if link.roles and i not in chain.batch_normed]
     values = [x.double() for x in inputs]
@@ -206,7 +222,13 @@ def _balance(
         raw = _run_link(Link(op, link.sources), [values[s] for s in link.sources], tensors)
         # A few images say nothing of a channel's own spread on 1x1 maps.
         mean = raw.mean((0, 2, 3) if raw[0, 0].numel() > 1 else (0, 1, 2, 3), keepdim=True)
-        if "weight" in tensors and not link.norm:
+        if isinstance(link.norm, Affine) and link.norm.scale:
+            mean = mean * link.norm.shift
+            tensors["scale"] *= ((raw - mean).square().mean() + 1e-3).rsqrt()
+            if link.norm.shift:
+                centre = mean.flatten() + tensors.get("bias", 0)
+                tensors["shift"] -= centre * link.norm.factor * tensors["scale"]
+        elif "weight" in tensors and not isinstance(link.norm, Norm):
             mean = mean * ("bias" in tensors)
             gain = deviation * ((raw - mean).square().mean() + 1e-3).rsqrt()
             raw, tensors["weight"] = raw * gain, tensors["weight"] * gain
@@ -216,4 +238,4 @@ def _balance(
             tensors["mean"] += mean.flatten() + tensors.get("bias", 0)
             tensors["variance"] *= (raw - mean).square().mean() + 1e-3
         raw = raw + tensors["bias"].view(-1, 1, 1) if "bias" in tensors else raw
-        values.append(_run_link(Link(Sum(), (0,), link.norm, link.activation), [raw], tensors))
+        values.append(_run_link(dataclasses.replace(link, op=Sum()), [raw], tensors))

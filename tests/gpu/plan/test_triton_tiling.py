@@ -24,8 +24,20 @@ EXPANDED = Chain(1, (Link(Conv(12), (0,), BATCH, SILU), Link(depthwise(12), (1,)
         (single(depthwise(2), BATCH, SILU), (1, 2, 3, 132), LAYOUTS[0]),
         (single(depthwise(2, stride=2), BATCH, SILU), (2, 2, 8, 4), LAYOUTS[0]),
         (EXPANDED, (1, 2, 3, 12), LAYOUTS[0]),
+        (single(Conv(2, (1, 19), 1, "same", 2)), (1, 2, 1, 24), LAYOUTS[0]),
+        (single(Conv(4, (10, 1), groups=2)), (1, 2, 10, 3), LAYOUTS[1]),
     ],
-    ids=["sdc", "channels-last", "dense", "excited", "overlapping", "joined", "expanded"],
+    ids=[
+        "sdc",
+        "channels-last",
+        "dense",
+        "excited",
+        "overlapping",
+        "joined",
+        "expanded",
+        "long",
+        "tall",
+    ],
 )
 def test_tiles_of_a_gpu(backend, monkeypatch, chain, size, layout):
     monkeypatch.setattr(executor, "InterpreterTiling", Tiling)
