@@ -84,7 +84,8 @@ def draw(rng, kind):
             shapes = value_shapes(chain, [size])
         except ValueError:
             continue
-        if all(shapes[1 + i].height * shapes[1 + i].width >= 4 for i in chain.batch_normed):
+        areas = [shape.height * shape.width for shape in shapes]
+        if max(areas) <= 500 and all(areas[1 + i] >= 4 for i in chain.batch_normed):
             return chain, size
 
 
@@ -99,3 +100,16 @@ def test_random_links(backend, monkeypatch, kind, seed):
     chain, size = draw(rng, kind)
     layout = rng.choice([LAYOUTS[0], *LAYOUTS])
     assert_chain_matches(backend, chain, [size], layout, rng.choice([layout, *LAYOUTS]))
+
+
+@pytest.mark.slow
+@on_triton
+@pytest.mark.parametrize("seed", range(12))
+def test_an_unstored_expansion_under_any_padding(backend, monkeypatch, seed):
+    monkeypatch.setattr(executor, "InterpreterTiling", Tiling)
+    rng = random.Random(seed)
+    stride, left = rng.choice([1, 2]), rng.choice([0, 1, 2])
+    padding = *pair(rng, 0, 1, 2, 3), left, 2 - left
+    links = link(rng, Conv(12), (0,)), link(rng, Conv(12, 3, stride, padding, 12), (1,))
+    size = 2, 2, rng.choice([4, 5]), rng.choice([4, 8, 12])
+    assert_chain_matches(backend, Chain(1, links, (2,)), [size])

@@ -23,6 +23,7 @@ from sdc_kernels.chain.ops import (
     Standardise,
     Sum,
 )
+from sdc_kernels.chain.shapes import value_shapes
 from sdc_kernels.runtime.backends import CheckedKernels, load
 from sdc_kernels.runtime.trial import samples
 from sdc_kernels.runtime.trial.examination import Broken, Examination, Wrong
@@ -168,10 +169,14 @@ def test_long_signals_are_cropped_to_hold_the_longest_window():
 
 
 @pytest.mark.parametrize("size", [(64, 6, 1080, 1920), (1, 6, 4002, 1000)])
-def test_large_images_are_cropped_to_the_same_alignment(size):
+@pytest.mark.parametrize("by_size", [False, True])
+def test_large_images_are_cropped_to_the_same_alignment(size, by_size):
+    first, scaled, *rest = chains.unet(6, 2).links
+    chain = Chain(1, (first, Link(Resize(size=size[2:]), (1,)) if by_size else scaled, *rest), (4,))
     with torch.device("meta"):
-        operands = random_operands(chain := chains.unet(6, 2), [size])
+        operands = random_operands(chain, [size])
     real = Situation.of(describe_call(chain, operands), operands)
-    small = few_images(real).call.shapes
+    call = few_images(real).call
+    assert (small := call.shapes) == value_shapes(call.chain, call.shapes[:1])
     assert sum(map(math.prod, small)) <= samples.MOST_ELEMENTS
     assert kinds_of_maps(chain, small) == kinds_of_maps(chain, real.call.shapes)

@@ -125,6 +125,14 @@ def test_ever_new_sizes_take_few_checks(rigged, monkeypatch):
     assert 5 <= rigged.batches.count(4) / 2 <= 5 * 5
 
 
+def test_resizing_to_a_new_size_of_the_same_kind_takes_no_new_check(rigged, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    for side in 17, 19:
+        resize = nn.Upsample(side, mode="bilinear")
+        assert outcome(sk.fuse(nn.Sequential(nn.Conv2d(8, 8, 3, groups=8), resize))) == "Rigged 1.0"
+    assert rigged.batches.count(4) == 2
+
+
 def test_deterministic_algorithms_skip_the_race_but_not_the_check(rigged, monkeypatch):
     rigged.time = 3
     assert "as fast" in outcome()

@@ -17,8 +17,9 @@ from torch import Tensor
 
 from ...chain import reference
 from ...chain.analysis import pixel_count
+from ...chain.building import resized
 from ...chain.call import Call, autocast_dtype, is_channels_last
-from ...chain.ops import Activation, Affine, Chain, Conv, Link, Norm, Pool, Role, Sum
+from ...chain.ops import Activation, Affine, Chain, Conv, Link, Norm, Pool, Resize, Role, Sum
 from ...chain.shapes import Shape, slides_of, slot_shape, value_shapes
 from ..operands import in_layout
 
@@ -48,6 +49,17 @@ WIDE = Spread(2.0, (1,))
 CLEAR, what zero padding leaves at the borders would drown their share of the outputs."""
 
 
+def resizing_to(chain: Chain, shapes: Sequence[Shape]) -> Chain:
+    """Where the chain resizes to a size, it takes that from these shapes of its values."""
+    pairs = enumerate(zip(chain.links, shapes[chain.inputs :], strict=True))
+    sizes = {
+        index: (shape.height, shape.width)
+        for index, (link, shape) in pairs
+        if isinstance(link.op, Resize) and link.op.size is not None
+    }
+    return resized(chain, sizes) if sizes else chain
+
+
 class Situation(NamedTuple):
     """A call, with what it leaves out about its operands and its thread."""
 
@@ -64,7 +76,9 @@ class Situation(NamedTuple):
 
     def with_shapes(self, shapes: tuple[Shape, ...]) -> Situation:
         """The new call starts with no plans."""
-        return self._replace(call=dataclasses.replace(self.call, shapes=shapes, plans={}))
+        chain = resizing_to(self.call.chain, shapes)
+        call = dataclasses.replace(self.call, chain=chain, shapes=shapes, plans={})
+        return self._replace(call=call)
 
 
 def _kind_of(side: int) -> str:
@@ -74,10 +88,10 @@ def _kind_of(side: int) -> str:
 def kinds_of_maps(chain: Chain, shapes: Sequence[Shape]) -> frozenset[str]:
     """What sizes may decide about machine code, for each value at which the maps' size is set."""
     links = enumerate(chain.links, chain.inputs)
-    resized = [value for value, link in links if shapes[value][2:] != shapes[link.sources[0]][2:]]
+    changed = [value for value, link in links if shapes[value][2:] != shapes[link.sources[0]][2:]]
     return frozenset(
         f"value {value} is {_kind_of(shapes[value].height)} by {_kind_of(shapes[value].width)}"
-        for value in (*range(chain.inputs), *resized)
+        for value in (*range(chain.inputs), *changed)
     )
 
 
@@ -97,10 +111,10 @@ def _cropped(chain: Chain, shapes: tuple[Shape, ...], axis: int) -> tuple[Shape,
     spare = max(least - max(ALIGNMENT + 1, *spans), 0) // ALIGNMENT * ALIGNMENT
     sizes = [
         shape._replace(**{name: side - spare * round(side / least)})
-        for shape, side in zip(shapes[: chain.inputs], sides, strict=False)
+        for shape, side in zip(shapes, sides, strict=True)
     ]
     with contextlib.suppress(ValueError):
-        cropped = value_shapes(chain, sizes)
+        cropped = value_shapes(resizing_to(chain, sizes), sizes[: chain.inputs])
         if kinds_of_maps(chain, cropped) == kinds_of_maps(chain, shapes):
             return cropped
     return shapes

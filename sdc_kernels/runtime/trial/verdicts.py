@@ -17,7 +17,7 @@ from ..backends import CheckedKernels, Choice
 from ..measuring import summary
 from . import device, records
 from .examination import Bounds, Broken, Examination, Wrong, plain_bytes
-from .samples import FEW_IMAGES, Situation, kinds_of_maps
+from .samples import FEW_IMAGES, Situation, kinds_of_maps, resizing_to
 from .steps import Forward
 
 MARGIN = 1.05
@@ -75,7 +75,9 @@ class _Trial:
         self.situation, self.as_written = situation, as_written
         call, chain = situation.call, situation.call.chain
         where = device.model_of(call.device), choice.reason, self.kernels.setting
-        what = chain, [s.channels for s in call.shapes], call.needs_grad, call.frozen
+        # A model may resize to its input's size, which counts as that of any other map does.
+        unsized = resizing_to(chain, [s._replace(height=1, width=1) for s in call.shapes])
+        what = unsized, [s.channels for s in call.shapes], call.needs_grad, call.frozen
         self.check_key = records.key_of(where, what, situation[1:])
         images = f"{min(call.shapes[0].batch, FEW_IMAGES)} images"
         self.sizes = kinds_of_maps(chain, call.shapes) | {images}
