@@ -84,7 +84,8 @@ def cannot_serve(call: Call) -> str | None:
 
 
 def would_lose(call: Call) -> str | None:
-    return expected_loss(call, plan_for(call).graph)
+    plan = plan_for(call)
+    return expected_loss(call, plan.graph, plan.module.LANES)
 
 
 # The next three copy whatever the kernels could not read. Tensors that are mapped from a file, or

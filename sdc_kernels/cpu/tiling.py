@@ -126,6 +126,16 @@ def _levels(graph: Graph, covers: list[_Covers]) -> dict[_Covers, _Level]:
     return levels
 
 
+def _row_length(grid: Grid, tiles: Tiles) -> int:
+    return grid.tile_width * (grid.tile_height if tiles.across == 1 else 1)
+
+
+def squares_per_vector(grid: Grid, tiles: Tiles, lanes: int, channels_last: bool) -> float:
+    """How much more is transposed than is there, since NCHW rows go in whole squares."""
+    row = _row_length(grid, tiles)
+    return 1 if channels_last else ceil(row / lanes) * lanes / row
+
+
 def _drift(source: Grid, result: Grid, tiles: Tiles) -> float:
     drifts = (source[2 + axis] * result[axis] != result[2 + axis] * source[axis] for axis in (0, 1))
     return DRIFT * sum(itertools.compress(tiles, drifts))
@@ -163,9 +173,8 @@ def choose_tiles(graph: Graph, lanes: int, threads: int, channels_last: bool) ->
             ) * costs.cycles_per_move(held, teams, threads // teams)
             each += level.channels * MASK * (vectors * lanes != images * grid.height * grid.width)
             each += level.sliding * LONG_ROWS * (8 * width * vector > costs.L1_BYTES)
-            row = height * width if tiles.across == 1 else width
-            squares = 1 if channels_last else ceil(row / lanes) * lanes / row
-            each += level.transposed * (TRANSPOSE * squares + NEW_ROW / row)
+            squares = squares_per_vector(grid, tiles, lanes, channels_last)
+            each += level.transposed * (TRANSPOSE * squares + NEW_ROW / _row_length(grid, tiles))
             halo = (tiles.down > 1) * width * level.halo_rows
             halo += (tiles.across > 1) * height * level.halo_columns
             halo += (min(tiles) > 1) * level.halo_corners
