@@ -46,7 +46,9 @@ struct Arenas {
 // What a value's readers ask of it.
 struct Demand {
   int last_reader = 0;
-  bool escapes = false;         // It is read outside its stage, or is an output.
+  bool escapes = false;  // It is read outside its stage, or is an output.
+  bool escapes_past_sums =
+      false;                    // The same, but for sums, which can leave its activation to others.
   bool wanted = false;          // Backward reads it.
   bool wanted_outside = false;  // Backward reads it outside its stage.
 };
@@ -59,7 +61,8 @@ class MemoryPlanner {
   void run() {
     for (const ChannelRuns& runs : graph_.outputs) {
       for (const ChannelRun& run : runs)
-        demands_[run.value] = {.last_reader = graph_.size(), .escapes = true};
+        demands_[run.value] = {
+            .last_reader = graph_.size(), .escapes = true, .escapes_past_sums = true};
     }
     // From the last node, so that all of a value's readers have had their say.
     for (int index = graph_.size() - 1; index >= 0; --index) {
@@ -89,9 +92,13 @@ class MemoryPlanner {
   void add_own_demand(int index) {
     Demand& demand = demands_[index];
     const bool reads_raw = plan_.nodes[index].gradient.reads_raw;
+    const int completer = plan_.nodes[index].gradient.completer;
+    const bool completed_inside =
+        completer >= 0 && plan_.nodes[completer].stage == plan_.nodes[index].stage;
     demand.last_reader = std::max(demand.last_reader, index);
     demand.wanted |= reads_raw;
-    demand.wanted_outside |= reads_raw && demand.escapes;
+    demand.wanted_outside |=
+        reads_raw && (completed_inside ? demand.escapes_past_sums : demand.escapes);
   }
 
   Recall choose_recall(int index) const {
@@ -115,6 +122,7 @@ class MemoryPlanner {
       const bool outside = plan_.nodes[run.value].stage != plan.stage;
       demand.last_reader = std::max(demand.last_reader, index);
       demand.escapes |= outside;
+      demand.escapes_past_sums |= outside && node.op != OpKind::kSum;
       demand.wanted |= wanted;
       demand.wanted_outside |= wanted && outside;
     }

@@ -5,10 +5,14 @@ namespace {
 
 // Blends of different tiles share a term wherever they join the same two indices of their tiles.
 AxisTerms axis_terms(Tiles tiles, bool is_down, const Blends& blends, bool backward,
-                     int source_size, int result_size) {
+                     const Grid& from, const Grid& to) {
+  const int source_size = is_down ? from.tile_height : from.tile_width;
+  const int result_size = is_down ? to.tile_height : to.tile_width;
+  const bool keeps_size = is_down ? from.height == to.height : from.width == to.width;
   AxisTerms axis;
   axis.by_result.resize(result_size);
   axis.crosses_tiles = (is_down ? tiles.down : tiles.across) > 1;
+  axis.is_identity = source_size == result_size && keeps_size;
   for (Blend blend : blends) {
     if (backward)
       std::swap(blend.source, blend.result);
@@ -29,6 +33,7 @@ AxisTerms axis_terms(Tiles tiles, bool is_down, const Blends& blends, bool backw
     term->weights = keep(lanes, splat(blend.weight), term->weights);
     term->shift.from = Ints(keep(lanes, Vec(shift.from), Vec(term->shift.from)));
     term->shift.lanes |= lanes;
+    axis.is_identity &= blend.source == blend.result && blend.weight == 1;
   }
   return axis;
 }
@@ -39,10 +44,9 @@ Resampling resampling_of(const Graph& graph, const Node& node, bool backward) {
   const Grid& from = backward ? node.grid : graph.source_grid(node);
   const Grid& to = backward ? graph.source_grid(node) : node.grid;
   return {.from = from,
-          .rows = axis_terms(graph.tiles, /*is_down=*/true, node.row_blends, backward,
-                             from.tile_height, to.tile_height),
-          .columns = axis_terms(graph.tiles, /*is_down=*/false, node.column_blends, backward,
-                                from.tile_width, to.tile_width)};
+          .rows = axis_terms(graph.tiles, /*is_down=*/true, node.row_blends, backward, from, to),
+          .columns =
+              axis_terms(graph.tiles, /*is_down=*/false, node.column_blends, backward, from, to)};
 }
 
 }  // namespace sdc

@@ -15,6 +15,7 @@ struct AxisTerms {
   };
   std::vector<std::vector<Term>> by_result;
   bool crosses_tiles = false;
+  bool is_identity = false;
 };
 
 struct Resampling {

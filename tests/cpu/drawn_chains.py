@@ -153,3 +153,27 @@ def random_stages(rng):
             add(Sum(), widths[last], entry, last)
     outputs = {len(links), rng.choice([len(links), rng.randint(1, len(links))])}
     return Chain(1, tuple(links), tuple(outputs)), [size]
+
+
+def random_branches(rng):
+    """Sums of several branches, whose gradients can share planes."""
+    width, norms = rng.choice([4, 6]), [None, chains.FIXED, chains.BATCH, chains.BATCH, AFFINES[0]]
+    ops = chains.depthwise(width), chains.depthwise(width, 1), Conv(width), Sum()
+    links = []
+
+    def add(op, *sources, bare=0.0):
+        norm = None if rng.random() < bare else rng.choice(norms)
+        links.append(Link(op, sources, norm, rng.choice(ACTIVATIONS + [Activation.NONE] * 40), 0.3))
+        return len(links)
+
+    for _ in range(rng.randint(1, 3)):
+        entry = len(links)
+        total = rng.choice([entry, None]) if entry else None
+        total = total or add(rng.choice(ops), entry)
+        for _ in range(rng.randint(1, 3)):
+            branch = add(rng.choice(ops), entry)
+            branch = add(rng.choice(ops), branch) if rng.random() < 0.3 else branch
+            total = add(Sum(), *rng.sample([total, branch], 2), bare=0.8)
+    outputs = {len(links), rng.choice([len(links), rng.randint(1, len(links))])}
+    size = rng.choice([1, 3, 16]), width, rng.randint(4, 9), rng.randint(4, 9)
+    return Chain(1, tuple(links), tuple(outputs)), [size]

@@ -1,11 +1,12 @@
 """The C++ executor under schedules picked at random, and under some that once went wrong."""
 
 import random
+from itertools import product
 
 import chains
 import pytest
 import torch
-from drawn_chains import random_chain, random_stages
+from drawn_chains import random_branches, random_chain, random_stages
 from harness import LAYOUTS, assert_chain_matches, random_operands
 
 import sdc_kernels as sk
@@ -25,6 +26,7 @@ from sdc_kernels.cpu.graph import OpKind
 def shuffle_schedules(rng, monkeypatch):
     monkeypatch.setattr(costs, "cheapest", lambda choices, cycles: rng.choice(choices))
     monkeypatch.setattr(slicing, "CHEAP_MACS", rng.choice([0, 50]))
+    monkeypatch.setattr(slicing, "SQUEEZED_MACS", slicing.CHEAP_MACS)
     monkeypatch.setattr(slicing, "UNCACHED_BYTES", rng.choice([0, 1 << 30]))
     monkeypatch.setattr(slicing, "MICROTILE_ROWS", rng.choice([1, 6]))
     monkeypatch.setattr(schedule, "WINOGRAD_CHANNELS", rng.choice([1, 1, 16]))
@@ -45,8 +47,9 @@ def is_well_conditioned(backend, chain, sizes, **options):
     return True
 
 
-@pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("draw", [random_chain, random_stages])
+@pytest.mark.parametrize(
+    ("draw", "seed"), [*product([random_chain, random_stages], range(4)), (random_branches, 0)]
+)
 def test_random_chains_under_random_schedules(cpu_backend, draw, seed, threads, monkeypatch):
     checked = 0
     for case in range(40 * seed, 40 * seed + 40):
