@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comparison import assert_results_match, numbered, take_step
+from timm.layers import drop_path
 from torch import nn
 from twins import chains_run_by, floors_of, randomise, state_of, unit
 
@@ -40,6 +41,27 @@ STATEMENTS = [
     "{y} = F.avg_pool2d({a}, 3, 1, 1)",
     "{y} = F.interpolate(F.max_pool2d({a}, 2), scale_factor=2)",
     "{y} = F.conv2d(F.pad({a}, [1] * 4), self.blocks[{i}][0].weight, groups=4)",
+    "{y} = F.conv2d(F.pad({a}, (0, 2, 3, 1)), self.blocks[{i}][0].weight, None, 1, 0, (2, 1), 4)",
+    "{y} = F.conv2d({a}, self.blocks[{i}][0].weight, None, 1, 2, 1, 4)[..., :-2, :-2].relu()",
+    "{y} = F.conv1d({a}.flatten(2), self.blocks[{i}][0].weight[:, 0, :1], None, 1, 1, 1, 4)"
+    ".view_as({a})",
+    "{y} = F.interpolate(F.avg_pool2d({a}, 4, ceil_mode=True), {b}.shape[2:], mode='bilinear')",
+    "{y} = {a} * {b}[:, 1:2].sigmoid()",
+    "{y} = F.gelu({a}) - {b}",
+    "{y} = F.leaky_relu(1 - {a} / 2, 0.2, inplace=True)",
+    "{y} = F.elu({a}) * {b}.sigmoid()",
+    "{y} = F.glu(torch.cat([{a}, {b}], 1), 1)",
+    "{y} = 0; {y} += {a}; {y} += {b}; {y} *= self.scale.view(4, 1, 1)",
+    "{y} = {a} * self.scale.exp()[:, None, None] + self.linear.bias.view(1, 4, 1, 1)",
+    "{y} = {a} + self.blocks[{i}][1].running_mean.view(4, 1, 1)",
+    "{y} = {a} + drop_path({b}, 0.3, self.training)",
+    "{y} = F.dropout2d({a} + {b}, 0.3, self.training, inplace=True)",
+    "{y} = F.layer_norm({a}.permute(0, 2, 3, 1), (4,), self.scale, eps=0.1).permute(0, 3, 1, 2)",
+    "{y} = self.linear({a}.movedim(1, -1)).movedim(-1, 1); {y} += {b}",
+    "{y} = F.dropout(self.linear({a}.flatten(2).transpose(1, 2)), 0.3).transpose(1, 2)"
+    ".reshape({a}.shape)",
+    "{y} = {a} * self.linear({b}.mean((2, 3))).sigmoid()[..., None, None].expand_as({a})",
+    "{y} = {a}.transpose(2, 3) + {b}",
     "{y} = {a}.contiguous()",
     "{y} = {a}.float()",
     "{y} = {a}.view({a}.shape)",
@@ -64,7 +86,7 @@ def write_forward(rng):
 
 
 def compiled(source):
-    exec(source, space := {"torch": torch, "F": F})
+    exec(source, space := {"torch": torch, "F": F, "drop_path": drop_path})
     return space["forward"]
 
 
@@ -73,6 +95,7 @@ def build(source, seed):
     model = type("Random", (nn.Module,), {"forward": compiled(source)})()
     model.blocks = nn.ModuleList(unit(4, 4, 3, groups=4) for _ in range(3))
     model.narrow = nn.Sequential(unit(4, 1), nn.Conv2d(1, 4, 1))
+    model.linear, model.scale = nn.Linear(4, 4), nn.Parameter(torch.rand(4))
     model.config, model.function = types.SimpleNamespace(gain=0.5, flag=True), F.silu
     return randomise(model)
 
@@ -135,4 +158,4 @@ def test_a_random_forward_follows_random_changes(seed):
         floors = {name: 10 * floor for name, floor in floors_of(plain).items()}
         assert_results_match(found, expected, 1e-4, floors)
         assert strides == wanted
-    assert chains_run_by(model) or "reads a channel twice" in sk.explain(model, x)
+    assert chains_run_by(model)

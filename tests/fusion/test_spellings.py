@@ -155,6 +155,12 @@ FORWARDS = {
     "numbers": lambda self, x: self.b(1 - 2 * (self.a(x) + 3) / 5 - x).neg(),
     "products": lambda self, x: self.b((y := self.a(x)) * x * (y * y) + y**2),
     "a map twice": lambda self, x: torch.cat([y := self.a(x), y, y + y], 1),
+    "pixel gates": lambda self, x: (
+        (y := self.a(x))[:, :1].sigmoid() * self.b(x) + y.mean((2, 3), keepdim=True) * y[:, 3:]
+    ),
+    "whole-map pools": lambda self, x: (
+        F.avg_pool2d(y := self.a(x), y.shape[2:]) + F.avg_pool2d(x, 64, ceil_mode=True)
+    ),
     "ghost": ghost,
     "frozen norms": lambda self, x: self.timm_norm(self.b[0](self.norm(self.a[0](x)))),
     "scales": lambda self, x: (
@@ -212,6 +218,7 @@ def test_forwards_in_other_layouts_sizes_and_modes(name):
         larger[:, 1:] if x.dim() == 3 else larger[:, :, 1:],
     ):
         assert_like_eager(model, batch)
+    assert len(chains_run_by(model)) == captures_of(model)
     twin = plain_twin(model, torch.float32)
     runs = [(torch.autocast("cpu")(model), torch.autocast("cpu")(twin), 0.05)]
     runs.append(

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...chain.building import link_for
-from ...chain.ops import Activation, Affine, Gather, Link, Product, Sum
+from ...chain.ops import Activation, Affine, Conv, Gather, Link, Product, Sum
 from .steps import Adapter, Found, Step, alike, follow, is_one, need, seen_as, setting
 from .views import is_whole
 
@@ -135,6 +135,20 @@ def _is_per_sample(tensor: Step, x: Step) -> bool:
     return fits and x.is_map and (tensor.hints or ())[0] == (x.hints or ())[0]
 
 
+def _gated_by_pixel(x: Step, gate: Step) -> Found:
+    """A 1x1 conv of ones repeats the gate's one channel."""
+    need(_same_size(x, gate, "n" if x.pooled else "nhwp") and x.channels, _UNLIKE)
+    shape, graph = (x.channels or 0, 1, 1, 1), x.node.graph
+    options = {"dtype": gate.dtype, "device": gate.node.meta["example_value"].device}
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        node = graph.call_function(torch.ones, (shape,), options)
+    ones = Step(node, "ones", [], aside=True, sizes=shape, dtype=gate.dtype)
+    first, second = (gate, x) if x.pooled else (x, gate)
+    product = Link(Product(), (-1, 1) if x.pooled else (0, -1))
+    links = [Link(Conv(shape[0]), (0 if x.pooled else 1,)), product]
+    return follow(links, first, second, tensors={"weight": ones})
+
+
 def _product(first: Any, second: Any) -> Found:
     for x, other in (first, second), (second, first):
         if _is_number(other):
@@ -146,6 +160,9 @@ def _product(first: Any, second: Any) -> Found:
         if _is_per_sample(other, x):
             return follow(Product(), x, seen_as(other, x.axes, int(x.sizes[x.axes.index("c")])))
     first, second = alike(first.gate or first, second.gate or second)
+    for x, gate in (first, second), (second, first):
+        if gate.sizes and gate.channels == 1 != x.channels and not gate.pooled:
+            return _gated_by_pixel(x, gate)
     if first.pooled and not second.pooled:
         first, second = second, first
     need(_same_size(first, second, "nc" if second.pooled else "nchwp"), _UNLIKE)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 from ...torch_private import WEIGHT_NORM, formula_of
@@ -30,6 +31,11 @@ _READ_WEIGHTS = "conv1d", "conv2d", "linear", "batch_norm", "batch_norm1d", "lay
 SIZES_KEPT = 64
 
 
+def _keeps_no_statistics(norm: fx.Node) -> bool:
+    """As in weight standardisation."""
+    return norm.target is F.batch_norm and norm.args[1:3] == (None, None)
+
+
 def mark_aside(step: Step, is_owned: bool) -> None:
     """A vector that is no parameter or buffer does no harm here, so nothing tells them apart."""
     node, name = step.node, step.name
@@ -42,7 +48,7 @@ def mark_aside(step: Step, is_owned: bool) -> None:
         return
     if step.sizes is None or not all(read.aside or read.number is not None for read in step.reads):
         return
-    if "out" in node.kwargs or (name == "batch_norm" and node.args[1:3] != (None, None)):
+    if "out" in node.kwargs or (name == "batch_norm" and not _keeps_no_statistics(node)):
         return
     flagged = node.kwargs.get("inplace") or (name == "relu" and any(node.args[1:]))
     step.writes = name.endswith("_") or name in _WRITERS or bool(flagged)
@@ -60,8 +66,10 @@ def mark_held(steps: Sequence[Step], owned: set[fx.Node]) -> None:
     def only_reads(reader: Step, step: Step) -> bool:
         if reader.aside:
             return not reader.writes and (reader in steady or not reader.shares)
-        hands_on = reader.number is not None or (reader.returns is step and not reader.links)
-        return hands_on or reader.name in _READ_WEIGHTS or step in reader.tensors.values()
+        if reader.returns is step:
+            return not reader.links
+        is_weight = reader.name in _READ_WEIGHTS or step in reader.tensors.values()
+        return is_weight or reader.number is not None
 
     for step in reversed(steps if owned else ()):
         if step.aside and all(only_reads(reader, step) for reader in step.readers):

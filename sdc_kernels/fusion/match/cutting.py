@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ...chain.ops import Mean, Standardise, Sum
 from .steps import Step
 
-_HEAD = "chains take a linear layer on pooled maps only for a gate, or as a frozen model's head"
+_HEAD = "chains take a classifier only in a frozen model"
 _UNATTACHED = "no depthwise or grouped conv is on its branch, and PyTorch runs it well"
 _AT_THE_EDGE = "it would gain nothing at the edge of a chain"
 

@@ -3,13 +3,15 @@
 Those that serve maps and sequences alike take the axes first.
 """
 
+from itertools import starmap
 from typing import Any, Literal
 
 from torch import Tensor
 
 from ...chain.ops import Affine, Conv, Link, Mean, Norm, Pool, Resize, Sides, Standardise
 from ...runtime.statistics import Running
-from .steps import Found, Step, follow, need, present, seen_as, setting
+from ...torch_private import hint_of
+from .steps import Found, Step, always_equal, follow, need, present, seen_as, setting
 
 _CHANNELS_FIRST = {2: "nc", 3: "ncw", 4: "nchw"}
 _CHANNELS_LAST = {2: "nc", 3: "nwc", 4: "nhwc"}
@@ -141,6 +143,14 @@ def _pool(kind: Literal["avg", "max"], axes: str, x: Step, window: Any, *flags: 
     return follow(op, seen_as(x, axes), pooled=False)
 
 
+def _covers(kernel: tuple[Any, Any], plane: tuple[Any, ...], may_overhang: bool) -> bool:
+    """Whether one window takes the whole map."""
+    pairs = list(zip((k.number if isinstance(k, Step) else k for k in kernel), plane, strict=True))
+    if may_overhang and all(hint_of(side) >= hint_of(size) for side, size in pairs):
+        return all(bool(side >= size) for side, size in pairs)
+    return all(hint_of(a) == hint_of(b) for a, b in pairs) and all(starmap(always_equal, pairs))
+
+
 def avg_pool(
     axes: str,
     input: Step,
@@ -152,6 +162,10 @@ def avg_pool(
     divisor_override: int | None = None,
 ) -> Found:
     need(divisor_override is None, "it sets divisor_override")
+    if input.sizes and _sizes(padding, axes, "padding", 0) == 0:
+        x = seen_as(input, axes)
+        if _covers(_sides(kernel_size, axes), x.plane, ceil_mode and stride in (None, kernel_size)):
+            return follow(Mean(), x, pooled=True)
     counted = count_include_pad or _sizes(padding, axes, "padding", 0) == 0
     return _pool("avg", axes, input, (kernel_size, stride, padding), ceil_mode, counted)
 

@@ -19,7 +19,7 @@ def _count(step: Step, count: Step) -> Found:
     counter, amount = count.args
     is_counter = counter.dtype == torch.int64 and counter.sizes == () and not count.node.users
     need(step.running and not step.running.counter and is_counter and amount == 1)
-    need(not count.kwargs)
+    need(not count.kwargs and counter.readers[-1] is count)
     return {
         "running": step.running and step.running._replace(counter=counter),
         "preludes": (count,),

@@ -49,7 +49,11 @@ class Region:
             if step.in_place and len(step.sources) > 1 and not step.dtype
         ]
         """Where dtypes are unknown, the values of ``a += b`` and the like, and of their ``a``."""
-        users = {(self.link_of[step], role): step for step in self.acting for role in step.tensors}
+        users = {}
+        for step, value in own_values.items():
+            for role in step.tensors:
+                back = len(step.links) - 1 if role == "weight" else 0
+                users[renamed[value - back] - self._first, role] = step
         self.users = [users[slot] for slot in self.chain.slots]
         """For each of the chain's slots, the step that reads it."""
         self.tensors = [users[slot].tensors[slot.role] for slot in self.chain.slots]

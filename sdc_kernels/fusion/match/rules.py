@@ -63,7 +63,8 @@ _RULES: dict[str, Rule] = {
     "contiguous": views.contiguous,
 }
 _RULES_OF_RESULTS: dict[str, Rule] = {
-    **dict.fromkeys(("view", "reshape", "unflatten", "squeeze", "unsqueeze"), views.reshape),
+    **dict.fromkeys(("view", "view_as", "reshape", "reshape_as"), views.reshape),
+    **dict.fromkeys(("unflatten", "squeeze", "unsqueeze"), views.reshape),
     **dict.fromkeys(("to", "type", "type_as", "float", "half", "bfloat16"), arithmetic.cast),
     **dict.fromkeys(("chunk", "split"), views.split),
     **dict.fromkeys(("expand", "expand_as"), views.expand),
@@ -157,6 +158,7 @@ def recognise(graph: fx.Graph, owned: set[fx.Node], compiled: bool) -> list[Step
                 before = step if is_known else None
             for prelude in step.preludes:
                 steps.pop(prelude.node, None)
+            steps.update((t.node, t) for t in step.tensors.values() if not t.node.users)
             step.find_shared_memory()
         results[node] = step.returns or step
     asides.mark_held(list(steps.values()), owned)

@@ -72,7 +72,7 @@ class Segment:
         self._chain_for = _chains_by_size(chain, self._resized)
         if masks := len(region.dropouts):
             self._bare_for = _chains_by_size(edges.without_masks(chain, masks), self._resized)
-        self._takes_operands = not (self._adapters or self._output_adapters or masks or resizes)
+        self._takes_operands = not (self._adapters or masks)
         """Whether the original calls can run on a chain's operands, as in a trial."""
 
     def _getter_of(self, side: Step | int) -> Callable[[Sequence[Any]], Any]:

@@ -64,7 +64,7 @@ class Step:
     """They number the step's sources from 0, and count back from -1 to each other."""
     sources: tuple[Step, ...] = ()
     tensors: dict[Role, Step] = field(default_factory=dict)
-    """Those of the last link."""
+    """A weight is the first link's, and a scale or a shift the last's."""
     adapters: dict[Role, Adapter] = field(default_factory=dict)
     """For the tensors that are not yet as the link takes them."""
     running: Running | None = None
@@ -126,7 +126,7 @@ class Step:
 
     @property
     def conv(self) -> Conv | None:
-        return op if self.links and isinstance(op := self.links[0].op, Conv) else None
+        return op if self.links and isinstance(op := self.links[-1].op, Conv) else None
 
     @property
     def drops(self) -> bool:
