@@ -89,12 +89,13 @@ def test_a_dense_network_is_left_alone_with_a_warning():
 
 
 def test_a_model_that_turns_out_to_fuse_nothing_says_so_once():
-    dilated, fused = (
-        sk.fuse(nn.Sequential(nn.Conv2d(4, 4, 2, dilation=d, groups=4))) for d in (2, 1)
+    doubled, fused = (
+        sk.fuse(nn.Sequential(nn.Conv2d(4, 4, 2, groups=4, dtype=dtype)))
+        for dtype in (torch.float64, torch.float32)
     )
     with warnings.catch_warnings(record=True, action="always") as said:
-        for model in dilated, fused, sk.fuse(dilated), dilated:
-            sk.fuse(model)(image())
+        for model in doubled, fused, sk.fuse(doubled), doubled:
+            sk.fuse(model)(image().to(model[0].weight.dtype))
     assert [str(warning.message).partition(";")[0] for warning in said] == [
         "nothing in this Sequential runs fused"
     ]

@@ -53,7 +53,7 @@ STATEMENTS = [
     "{y} = F.glu(torch.cat([{a}, {b}], 1), 1)",
     "{y} = 0; {y} += {a}; {y} += {b}; {y} *= self.scale.view(4, 1, 1)",
     "{y} = {a} * self.scale.exp()[:, None, None] + self.linear.bias.view(1, 4, 1, 1)",
-    "{y} = {a} + self.blocks[{i}][1].running_mean.view(4, 1, 1)",
+    "{y} = {a} + self.blocks[{i}]._modules['1'].running_mean.view(4, 1, 1)",
     "{y} = {a} + drop_path({b}, 0.3, self.training)",
     "{y} = F.dropout2d({a} + {b}, 0.3, self.training, inplace=True)",
     "{y} = F.layer_norm({a}.permute(0, 2, 3, 1), (4,), self.scale, eps=0.1).permute(0, 3, 1, 2)",

@@ -87,6 +87,29 @@ def test_stock_layers_are_read_into_one_chain(name):
     assert_close(sk.freeze(model, x)(x), plain_twin(model).eval()(x.double()))
 
 
+@pytest.mark.parametrize("name", ["leaky_relu", "elu", "gelu"])
+def test_our_functions_and_layers_take_the_new_activations(name):
+    layer, x = sk.DepthwiseConv2d(4, activation=name), image()
+    expected = getattr(F, name)(layer.conv(x))
+    assert_close(layer(x), expected)
+    assert_close(sk.functional.depthwise_conv2d(x, layer.conv.weight, activation=name), expected)
+
+
+@pytest.mark.filterwarnings("ignore:nothing in this")
+def test_sequences_that_suit_no_chain_behave_as_before():
+    layers = sequence(3), nn.Dropout(), nn.BatchNorm1d(4), nn.AvgPool1d(2)
+    model = sk.fuse(nn.Sequential(*layers))
+    twin, x = plain_twin(model, torch.float32), torch.randn(3, 4, 6)
+    unbatched = ((torch.manual_seed(0), network(x[0]))[1] for network in (model, twin))
+    assert torch.equal(*unbatched)
+    for bad in x[:, :3], x[..., :3], x[..., None], x[0, 0], x.double():
+        with pytest.raises((RuntimeError, ValueError)) as theirs:
+            twin(bad)
+        with pytest.raises(theirs.type) as ours:
+            model(bad)
+        assert str(ours.value) == str(theirs.value)
+
+
 def branches(self, x):
     out = 0
     for branch in self.a, self.b:

@@ -136,7 +136,7 @@ BAD_CALLS = [
     ("stride must", lambda: depthwise_conv2d(X, W, stride=1.0)),
     ("padding must", lambda: depthwise_conv2d(X, W, padding=-1)),
     ("kernel 3 is larger", lambda: depthwise_conv2d(X[:, :, :2], W, padding=0)),
-    ("activation must", lambda: depthwise_conv2d(X, W, activation="gelu")),
+    ("activation must", lambda: depthwise_conv2d(X, W, activation="mish")),
     ("norm must", lambda: depthwise_conv2d(X, W, norm=nn.GroupNorm(2, 4))),
     ("norm2 must", lambda: successive_depthwise_conv2d(X, W, W, norm2=nn.BatchNorm2d(3))),
     ("weight2 must", lambda: successive_depthwise_conv2d(X, W, W[:2])),
