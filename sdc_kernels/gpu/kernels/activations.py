@@ -50,9 +50,14 @@ def activate(x: tl.tensor, activation: NamedActivation) -> Activated:
         y = tl.where(x > 0, x, tl.where(x > -1 / 16, series, power - 1) * activation.alpha)
         slope = tl.where(x > 0, 1.0, power * activation.alpha)
     elif NAME == "GELU":
-        gate = 0.5 + 0.5 * tl.erf(x * 0.5**0.5)
+        # ``tl.erf`` branches for each element. This is Abramowitz and Stegun's formula 7.1.26,
+        # within 1.5e-7 of it, and its exponential serves the slope too.
+        bell, t = tl.exp(-0.5 * x * x), 1 / (1 + tl.abs(x) * (0.3275911 * 0.5**0.5))
+        series = -0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))
+        tail = 0.5 * bell * t * (0.254829592 + t * series)
+        gate = tl.where(x > 0, 1 - tail, tail)
         y = x * gate
-        slope = gate + x * tl.exp(-0.5 * x * x) * 0.3989422804014327  # 1 / sqrt(2 pi)
+        slope = gate + x * bell * 0.3989422804014327  # 1 / sqrt(2 pi)
     elif NAME == "GELU_TANH":
         # (1 + tanh(u)) / 2 is the sigmoid of 2u.
         GAIN: tl.constexpr = 1.5957691216057308  # sqrt(8 / pi)
