@@ -51,7 +51,7 @@ class FrozenChain:
         """``describe_call``, which here need only look at the inputs and the links' sizes."""
         traits = [(x.shape, x.dtype, x.device) for x in inputs]
         autocast = autocast_dtype(inputs[0].device.type)
-        key = (autocast, is_channels_last(inputs[0]), *traits, *(sizes or {}).values())
+        key = (autocast, is_channels_last(inputs[0]), *traits, sizes and tuple(sizes.values()))
         call = self._calls.get(key)
         if call is None:
             chain = resized(self.chain, sizes or {})

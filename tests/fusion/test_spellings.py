@@ -297,9 +297,9 @@ def test_draws_keep_their_order():
     assert_like_eager(model, torch.randn(8, 4, 3, 3))
 
 
-def test_a_buffer_that_served_as_a_shift_may_move_on():
+def test_a_buffer_that_served_as_a_scale_or_a_shift_may_move_on():
     def forward(self, x):
-        y = self.a(x + self.centre)
+        y = self.a(x.detach() * self.centre + self.centre)
         self.centre.add_(1)
         return y
 

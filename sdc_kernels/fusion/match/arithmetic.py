@@ -210,7 +210,8 @@ def dropout(
     whole_maps = function is not F.dropout
     need(not whole_maps or input.axes == ("ncw" if function is F.dropout1d else "nchw"))
     # On a GPU, which number goes to which element depends on gaps in memory.
-    need(whole_maps or (is_whole(input) and not input.base.margins), "its input is a slice")
+    is_dense = input.name == "contiguous" or (is_whole(input) and not input.base.margins)
+    need(whole_maps or is_dense, "its input is a slice")
     draw = functools.partial(function, p=setting(p), training=True, inplace=inplace)
     known: Any = {"axes": input.axes, "channels": input.channels, "dtype": input.dtype}
     mask = Step(input.node, "mask", [], mask=draw, pooled=whole_maps, **known)

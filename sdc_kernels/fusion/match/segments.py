@@ -54,9 +54,10 @@ class Segment:
         inputs = enumerate(region.inputs)
         self._changing = {i: region.convs_reading(x) for i, x in inputs if x.origin in changing}
         for index, (slot, tensor) in enumerate(zip(chain.slots, region.tensors, strict=True)):
-            # PyTorch keeps no shift for backward, so a buffer that serves as one may move on.
-            is_shift = slot.role == "shift" and isinstance(chain.links[slot.link].norm, Affine)
-            if is_shift and tensor.origin in changing and not tensor.origin.is_parameter:
+            # PyTorch may not keep a scale or a shift for backward, so such a buffer may move on.
+            is_affine = isinstance(chain.links[slot.link].norm, Affine)
+            is_affine &= slot.role in ("scale", "shift")
+            if is_affine and tensor.origin in changing and not tensor.origin.is_parameter:
                 self._changing[chain.inputs + index] = []
 
         users = zip(region.users, chain.slots, strict=True)
@@ -68,7 +69,7 @@ class Segment:
 
         resizes = [step for step in region.acting if step.size]
         self._resized = [region.link_of[step] for step in resizes]
-        self._sides = [list(map(self._getter_of, step.size)) for step in resizes]
+        self._sides = tuple(list(map(self._getter_of, step.size)) for step in resizes)
         self._chain_for = _chains_by_size(chain, self._resized)
         if masks := len(region.dropouts):
             self._bare_for = _chains_by_size(edges.without_masks(chain, masks), self._resized)
@@ -97,7 +98,7 @@ class Segment:
 
     def _run(self, given: Sequence[Tensor], rest: Sequence[Any]) -> Sequence[Tensor] | None:
         region, operands = self.region, list(given)
-        sizes = tuple([(down(rest), across(rest)) for down, across in self._sides])
+        sizes = self._sides and tuple([(down(rest), across(rest)) for down, across in self._sides])
         try:
             for index, adapter in self._adapters:
                 operands[index] = adapter(operands[index])
@@ -116,10 +117,10 @@ class Segment:
         self.fused = kernels is not None
         if obstacle or not (self.fused or call.frozen or forced_backend() == "reference"):
             return None
-        # Only now is it sure that the original calls will not draw them.
-        for index, step in enumerate(region.dropouts, len(region.inputs)):
-            operands[index] = edges.drawn(step, operands[index])
         inputs = operands[: len(region.inputs)]
+        if region.dropouts:  # Only now is it sure that the original calls will not draw them.
+            for index, step in enumerate(region.dropouts, len(inputs)):
+                operands[index] = edges.drawn(step, operands[index])
         if call.differentiable:
             for index, convs in self._changing.items():
                 if not any(self._keeps_input(call, link) for link in convs):
@@ -195,6 +196,7 @@ class FrozenSegment(Segment):
     def _describe(self, operands: list[Tensor], sizes: Sizes) -> Call:
         if not are_ordinary(operands):
             raise TypeError("an input is not an ordinary tensor")
-        call = self._frozen.describe(operands, dict(zip(self._resized, sizes, strict=True)))
+        by_link = dict(zip(self._resized, sizes, strict=True)) if sizes else None
+        call = self._frozen.describe(operands, by_link)
         operands += self._frozen.tensors
         return call
