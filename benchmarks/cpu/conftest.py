@@ -28,6 +28,8 @@ COLUMNS = (
     "speedup",
     "floor_ms",
     "native",
+    "fused_macs",
+    "fmas",
     "ours_mb",
     "peer_mb",
     "processor",
@@ -73,7 +75,7 @@ class Race:
         if self.compiled and "eager-nhwc" in contenders:
             contenders = [*contenders, "compiled-nhwc"]
         hosts = {name: _worker(_is_ours(name), avx2) for name in contenders}
-        native = [host(workers.load, workload, name, threads) for name, host in hosts.items()]
+        chains = {name: host(workers.load, workload, name, threads) for name, host in hosts.items()}
         # This second step also lets the peers' heap finish growing.
         first = {name: host(workers.seconds_per_step, name, 1) for name, host in hosts.items()}
         best_peer = min(seconds for name, seconds in first.items() if not _is_ours(name))
@@ -94,14 +96,17 @@ class Race:
         medians = {name: statistics.median(seconds) for name, seconds in times.items()}
         ours = min(filter(_is_ours, medians), key=medians.__getitem__)
         peer = min((name for name in medians if not _is_ours(name)), key=medians.__getitem__)
+        fmas = workload.fmas()
         self.row |= {
             "ours_ms": f"{medians[ours] * 1e3:.4g}",
             "peer_ms": f"{medians[peer] * 1e3:.4g}",
             "peer": peer,
             "speedup": f"{medians[peer] / medians[ours]:.2f}",
-            "floor_ms": f"{workload.fmas() / threads / hosts[ours](machine.fma_rate) * 1e3:.4g}",
+            "floor_ms": f"{fmas / threads / hosts[ours](machine.fma_rate) * 1e3:.4g}",
             "processor": machine.processor(),
-            "native": int(any(native)),
+            "native": len(chains[ours]),
+            "fused_macs": sum(chains[ours]),
+            "fmas": fmas,
         }
         for column, name in (("ours_mb", ours), ("peer_mb", peer)) if memory else ():
             with contextlib.closing(WorkerProcess({})) as fresh:

@@ -8,8 +8,10 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+from families import TUNED, UNTUNED
 from matplotlib.figure import Figure
 from random_chains import BLOCKS
+from user_blocks import USER_BLOCKS
 
 HERE = Path(__file__).parent
 DOCS = HERE.parents[1] / "docs"
@@ -60,7 +62,7 @@ def summary(rows: Sequence[Row], groups: dict[str, Callable[[str], bool]]) -> st
         over_floor = statistics.geometric_mean(
             float(r["ours_ms"]) / float(r["floor_ms"]) for r in members
         )
-        native = sum(int(row["native"]) for row in members)
+        native = sum(int(row["native"]) > 0 for row in members)
         mean = f"**{statistics.geometric_mean(ratios):.2f}x**"
         lines.append(
             [
@@ -82,18 +84,39 @@ def having(*words: str) -> Callable[[str], bool]:
     return lambda case: not words or not set(words).isdisjoint(re.split("[ -]", case))
 
 
+def families(rows: Sequence[Row]) -> str:
+    found = {row["case"]: row for row in rows if row["suite"].startswith("families")}
+
+    def line(name: str) -> list[str]:
+        row = found[name]
+        share = 3 * int(row["fused_macs"]) / int(row["fmas"])
+        frozen = (f"{found[f'{name}-{batch}']['speedup']}x" for batch in (1, 32))
+        memory = f"{int(row['peer_mb']) / int(row['ours_mb']):.1f}x" if row["ours_mb"] else ""
+        fused = f"{share:.0%} in {row['native']}"
+        return [f"`{name}`", fused, row["ours_ms"], f"**{row['speedup']}x**", memory, *frozen]
+
+    mean = statistics.geometric_mean(float(found[name]["speedup"]) for name in UNTUNED)
+    between = ["**Nothing was tuned on these**", "", "", f"**{mean:.2f}x** on average", "", "", ""]
+    header = ["model", "fused, in chains", "training step, ms", "faster by", "less memory by"]
+    header += ["frozen, batch 1", "frozen, batch 32"]
+    return markdown(header, [*map(line, TUNED), between, *map(line, UNTUNED)])
+
+
 def table(suite: str, rows: Sequence[Row]) -> str:
+    if suite == "families":
+        return families(rows)
     rows = [row for row in rows if row["suite"] == suite]
     if suite == "ops":
         kinds = {kind: having(kind) for kind in ("successive", "multiplier", "reorder")}
         return summary(rows, {"all": having(), **kinds})
     if suite == "random":
-        parts = "function", "layer", "fuse", "training", "inference", "fp32", "bf16"
+        parts = "function", "layer", "training", "inference", "fp32", "bf16"
         return summary(
             rows,
             {
                 "all": having(),
-                "whole blocks": having(*BLOCKS),
+                "our blocks": having(*BLOCKS),
+                "users' blocks": having(*USER_BLOCKS),
                 **{part: having(part) for part in parts},
             },
         )

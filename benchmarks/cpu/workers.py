@@ -17,6 +17,9 @@ import torch
 from workloads import CpuWorkload, Step
 
 import sdc_kernels as sk
+from sdc_kernels.chain.analysis import link_macs
+from sdc_kernels.chain.call import Call
+from sdc_kernels.chain.ops import Conv
 from sdc_kernels.cpu import executor
 
 # Without these, page faults on fresh tensors take over 40% of eager PyTorch's step.
@@ -62,13 +65,18 @@ def forget() -> None:
     sk.release_workspace()
 
 
-def load(workload: CpuWorkload, contender: str, threads: int) -> bool:
-    """Builds a step and warms it up. Returns whether it runs the C++ kernels."""
+def load(workload: CpuWorkload, contender: str, threads: int) -> list[int]:
+    """Builds a step and warms it up. Returns the convs' multiply-adds of each C++ chain in it."""
     torch.set_num_threads(threads)
     step = _steps[contender] = workload.build(contender)
     with mock.patch.object(executor, "forward", wraps=executor.forward) as spy:
         step()
-    return spy.called
+    return [_conv_macs(made.args[0]) for made in spy.call_args_list]
+
+
+def _conv_macs(call: Call) -> int:
+    counted = zip(call.chain.links, link_macs(call), strict=True)
+    return sum(macs for link, macs in counted if isinstance(link.op, Conv))
 
 
 def seconds_per_step(contender: str, steps: int) -> float:
