@@ -140,7 +140,7 @@ class RowProducts {
       return;
     }
     repeat<M * N>([&](int i) SDC_INLINE_LAMBDA { output(i / N, first + i % N) = sums[i]; });
-    if (How != kIndexed && How != kStreaming && !gemm_.upcoming)
+    if (kFillsCacheLines && How != kIndexed && How != kStreaming && !gemm_.upcoming)
       repeat<M * N>(
           [&](int i) SDC_INLINE_LAMBDA { prefetch_ahead(i % N, &output(i / N, first + i % N)); });
   }
