@@ -98,7 +98,7 @@ class Segment:
 
     def _run(self, given: Sequence[Tensor], rest: Sequence[Any]) -> Sequence[Tensor] | None:
         region, operands = self.region, list(given)
-        sizes = self._sides and tuple([(down(rest), across(rest)) for down, across in self._sides])
+        sizes = tuple([(h(rest), w(rest)) for h, w in self._sides]) if self._sides else ()
         try:
             for index, adapter in self._adapters:
                 operands[index] = adapter(operands[index])
