@@ -103,10 +103,10 @@ def draw_options(
     if kind == "1d":
         kernel = rng.choice([3, 9, 15, 31, 63])
         return {"kernel": kernel, "causal": rng.random() < 0.5, "activation": activation}
-    kernel = rng.choice([(side, side)] * 3 + [(1, 2 * side + 1), (2 * side + 1, 1)])
+    sides = rng.choice([(side, side)] * 3 + [(1, 2 * side + 1), (2 * side + 1, 1)])
     stride, dilation = rng.choice([1, 1, 1, 2, 2, (1, 2)]), rng.choice([1, 1, 1, 2, 4])
-    fits = all(length > k * dilation + 4 for length, k in zip(size, kernel, strict=True))
-    window = kernel, stride, dilation, rng.choice(["even", "even", "layer", *["none"] * 2 * fits])
+    fits = all(length > k * dilation + 4 for length, k in zip(size, sides, strict=True))
+    window = sides, stride, dilation, rng.choice(["even", "even", "layer", *["none"] * 2 * fits])
     options = {"window": window, "norm": rng.choice(["batch", *NORMS]), "activation": activation}
     if kind == "lone":
         return options | {"ending": rng.choice(["none"] * 4 + [*ENDINGS] * (min(size) > 4))}

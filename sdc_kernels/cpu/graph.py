@@ -175,10 +175,6 @@ class Graph:
     """Tensors that several nodes share out, each with its parts' sizes. The parts come after the
     call's own tensors. Only Python reads this."""
 
-    @property
-    def size(self) -> int:
-        return len(self.nodes)
-
     def readers(self) -> dict[int, list[int]]:
         """By node. Outputs count as readers past the last node."""
         reads = [*(node.sources for node in self.nodes), *self.outputs]

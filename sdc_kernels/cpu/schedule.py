@@ -10,7 +10,7 @@ from ..chain.call import Call
 from ..chain.shapes import Slide
 from .direct import direct_rows
 from .graph import ChannelRun, Graph, Node, OpKind, Stage
-from .simplifying import simplify
+from .joins import divide_norms
 from .lowering import lower
 from .slicing import CHEAP_MACS, choose_slices
 from .tiling import apply_tiles, choose_tiles
@@ -88,7 +88,7 @@ def _suits_winograd(graph: Graph, node: Node, lanes: int) -> bool:
 def schedule(call: Call, module: ModuleType, threads: int) -> Graph:
     """For one instruction set's module. Raises NotImplementedError if it has no way to run it."""
     graph, lanes = lower(call), module.LANES
-    simplify(graph)
+    divide_norms(graph)
     macs = sum(n.channels * n.grid.height * n.grid.width * (n.macs + 8) for n in graph.nodes)
     threads = max(min(threads, graph.batch * macs // MACS_PER_THREAD), 1)
     sharers = (

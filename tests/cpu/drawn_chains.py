@@ -168,12 +168,11 @@ def random_branches(rng):
 
     for _ in range(rng.randint(1, 3)):
         entry = len(links)
-        total = rng.choice([entry, None]) if entry else None
-        total = total or add(rng.choice(ops), entry)
+        terms = [entry] * (rng.random() < 0.5)
         for _ in range(rng.randint(1, 3)):
-            branch = add(rng.choice(ops), entry)
-            branch = add(rng.choice(ops), branch) if rng.random() < 0.3 else branch
-            total = add(Sum(), *rng.sample([total, branch], 2), bare=0.8)
+            branch = add(rng.choice(ops), entry, bare=0.2)
+            terms.append(add(rng.choice(ops), branch) if rng.random() < 0.3 else branch)
+        add(Sum(), *rng.sample(terms, len(terms)), bare=0.8)
     outputs = {len(links), rng.choice([len(links), rng.randint(1, len(links))])}
     size = rng.choice([1, 3, 16]), width, rng.randint(4, 9), rng.randint(4, 9)
     return Chain(1, tuple(links), tuple(outputs)), [size]

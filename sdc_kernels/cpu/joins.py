@@ -1,4 +1,7 @@
-"""Takes out nodes that would only copy or add up values, where their neighbours can do that."""
+"""Moves a norm and an activation that follow a concatenation into the ops that it joins.
+
+Both act on each channel by itself, so the joined value then needs no copy.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,6 @@ def _can_divide(graph: Graph, index: int, readers: dict[int, list[int]]) -> bool
 
 
 def _divide(graph: Graph, node: Node) -> None:
-    """Moves a norm and an activation that follow a concatenation into the ops that it joins."""
     parts = [graph.nodes[run.value] for run in node.sources]
     for part in parts:
         for name in _SETTINGS:
@@ -62,30 +64,10 @@ def _remove(graph: Graph, index: int) -> None:
     graph.outputs = [[part for run in runs for part in rewired(run)] for runs in graph.outputs]
 
 
-def _can_merge(graph: Graph, index: int, readers: dict[int, list[int]]) -> bool:
-    """Whether the node is a bare sum, and a whole operand of another that alone reads it."""
-    node, (first, *others) = graph.nodes[index], readers.get(index, [graph.size])
-    if node.op != OpKind.SUM or node.norm or node.activation or others or first >= graph.size:
-        return False
-    reader = graph.nodes[first]
-    if reader.op != OpKind.SUM or reader.channels != node.channels:
-        return False
-    values = {run.value for run in reader.sources}
-    is_operand = all(run.size == node.channels for run in reader.sources)
-    return is_operand and values.isdisjoint(run.value for run in node.sources)
-
-
-def simplify(graph: Graph) -> None:
+def divide_norms(graph: Graph) -> None:
     readers = graph.readers()
-    for index in reversed(range(graph.size)):
-        node = graph.nodes[index]
-        if _can_merge(graph, index, readers):
-            reader = graph.nodes[readers[index][0]]
-            at = reader.sources.index(ChannelRun(index, 0, node.channels))
-            reader.sources = [*reader.sources[:at], *node.sources, *reader.sources[at + 1 :]]
-        elif _can_divide(graph, index, readers):
-            _divide(graph, node)
-        else:
-            continue
-        _remove(graph, index)
-        readers = graph.readers()
+    for index in reversed(range(len(graph.nodes))):
+        if _can_divide(graph, index, readers):
+            _divide(graph, graph.nodes[index])
+            _remove(graph, index)
+            readers = graph.readers()

@@ -1,4 +1,4 @@
-"""A norm after a concatenation, as in MixNet, and sums of many branches, as in MobileOne."""
+"""A norm after a concatenation, as in MixNet."""
 
 import chains
 import pytest
@@ -37,18 +37,3 @@ def test_the_joined_ops_take_the_norm_if_they_can(cpu_backend, chain, copies, fr
     graph = executor.plan_for(describe_call(chain, random_operands(chain, sizes))).graph
     assert any(node.op == OpKind.SUM for node in graph.nodes) == copies
     assert_chain_matches(cpu_backend, chain, sizes, frozen=frozen)
-
-
-@pytest.mark.parametrize(("outputs", "sums"), [((5,), 1), ((5, 3), 2)])
-def test_a_bare_sum_joins_the_sum_that_alone_reads_it(cpu_backend, outputs, sums):
-    links = (
-        Link(chains.depthwise(4), (0,), chains.BATCH),
-        Link(Conv(4), (0,), chains.BATCH),
-        Link(Sum(), (1, 2)),
-        Link(chains.depthwise(4, 1), (0,), chains.FIXED),
-        Link(Sum(), (4, 3), None, chains.SILU),
-    )
-    chain, sizes = Chain(1, links, outputs), [(5, 4, 7, 6)]
-    graph = executor.plan_for(describe_call(chain, random_operands(chain, sizes))).graph
-    assert sum(node.op == OpKind.SUM for node in graph.nodes) == sums
-    assert_chain_matches(cpu_backend, chain, sizes)
