@@ -153,6 +153,14 @@ def tokens(self, x):
     return self.b(y.transpose(1, 2).reshape(x.shape))
 
 
+def mix_ffn(self, x):
+    """As in SegFormer, where the tokens come out of attention."""
+    tokens = x.flatten(2).transpose(1, 2).flip(1)
+    y = self.narrow(self.widen(F.layer_norm(tokens, (4,), self.scale)))
+    y = self.a(y.transpose(1, 2).view(x.shape))
+    return tokens + F.gelu(y.flatten(2).transpose(1, 2))
+
+
 def floored_drop_path(x):
     mask = torch.floor(torch.rand((len(x), 1, 1, 1), device=x.device) + 0.6)
     return x.div(0.6) * mask
@@ -227,6 +235,13 @@ def test_forwards_are_captured_into_one_chain(name):
     model = written(FORWARDS[name])
     assert_like_eager(model, input_for(name))
     assert len(chains_run_by(model)) == 1
+
+
+def test_tokens_become_maps_ahead_of_the_conv_that_needs_them():
+    model = written(mix_ffn)
+    assert_like_eager(model, torch.randn(5, 4, 6, 5))
+    assert len(chains_run_by(model)) == 1
+    assert_step_matches(model, torch.randn(5, 4, 5, 6))
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from ...chain.ops import Mean, Standardise, Sum
-from .steps import Step
+from .steps import Step, is_fixed
 
 _HEAD = "chains take a classifier only in a frozen model"
 _UNATTACHED = "no depthwise or grouped conv is on its branch, and PyTorch runs it well"
@@ -35,7 +35,8 @@ class _Stretch:
 
     def _can_read(self, source: Step) -> bool:
         if source not in self.steps:
-            return source.recasts not in self.steps and "p" not in source.axes
+            can_unflatten = "p" not in source.axes or is_fixed(source.plane)
+            return source.recasts not in self.steps and can_unflatten
         return not source.gate
 
     def takes(self, step: Step) -> bool:

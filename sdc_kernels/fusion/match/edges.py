@@ -37,7 +37,13 @@ def _widened(axes: str, channels: int, x: Tensor) -> Tensor:
     return to_map(axes, x).expand(-1, channels, -1, -1).contiguous()
 
 
+def _unflattened(axes: str, plane: Sequence[int], x: Tensor) -> Tensor:
+    return to_map(axes.replace("p", "hw"), x.unflatten(axes.index("p"), plane))
+
+
 def input_adapter(step: Step) -> Adapter | None:
+    if "p" in step.axes:
+        return functools.partial(_unflattened, step.axes, step.plane)
     if step.recasts and (step.hints or ())[step.axes.index("c")] == 1 < (step.channels or 0):
         return functools.partial(_widened, step.axes, step.channels or 0)
     return None if step.axes == "nchw" else functools.partial(to_map, step.axes)
@@ -87,6 +93,6 @@ def drawn(step: Step, blank: Tensor) -> Tensor:
     mask = step.sources[1]
     assert mask.mask
     result = mask.mask(from_map(mask.axes, blank.fill_(1)))
-    if "p" not in mask.axes:
-        return to_map(mask.axes, result)
-    return result.movedim(mask.axes.index("c"), 1).unflatten(2, blank.shape[2:])
+    if "p" in mask.axes:
+        return _unflattened(mask.axes, blank.shape[2:], result)
+    return to_map(mask.axes, result)

@@ -3,15 +3,16 @@
 Those that serve maps and sequences alike take the axes first.
 """
 
+import math
 from itertools import starmap
 from typing import Any, Literal
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from ...chain.ops import Affine, Conv, Link, Mean, Norm, Pool, Resize, Sides, Standardise
 from ...runtime.statistics import Running
 from ...torch_private import hint_of
-from .steps import Found, Step, always_equal, follow, need, present, seen_as, setting
+from .steps import Found, Step, always_equal, follow, is_fixed, need, present, seen_as, setting
 
 _CHANNELS_FIRST = {2: "nc", 3: "ncw", 4: "nchw"}
 _CHANNELS_LAST = {2: "nc", 3: "nwc", 4: "nhwc"}
@@ -81,9 +82,28 @@ def conv(
     return _convolve(op, seen_as(input, axes), weight, bias)
 
 
+def _plane_ahead(node: fx.Node, length: int, reach: int = 8) -> tuple[int, ...]:
+    """The maps into which a call soon after lays out these tokens, if one does."""
+    for user in node.users if reach else ():
+        shape = tuple(getattr(user.meta.get("example_value"), "shape", ()))[1:]
+        if not is_fixed(shape):
+            continue
+        if len(shape) == 3 and user.target in ("view", "reshape", "unflatten"):
+            # Attention splits the channels instead, and so keeps the length.
+            planes = [] if length in shape else [shape[1:], shape[:2]]
+        else:
+            planes = [_plane_ahead(user, length, reach - 1)] * (len(shape) == 2 and length in shape)
+        if found := [plane for plane in planes if plane and math.prod(plane) == length]:
+            return found[0]
+    return ()
+
+
 def _with_channels_last(x: Step) -> Step:
     if x.is_map and x.axes.endswith("c"):
         return x
+    _, *middle, _ = x.sizes or (None, None)
+    if len(middle) == 1 and is_fixed(middle) and (plane := _plane_ahead(x.node, middle[0])):
+        return seen_as(x, "npc", plane=plane)
     need(len(x.sizes or ()) in _CHANNELS_LAST, "its input's last axis is not known to be channels")
     return seen_as(x, _CHANNELS_LAST[len(x.sizes or ())])
 
@@ -219,7 +239,7 @@ def interpolate(
         need(is_whole or not recompute_scale_factor, "it sets recompute_scale_factor")
         return follow(Resize(_simplest(*scales), None, *how), x, pooled=False)
     sides = _sides(size, x.axes)
-    if all(type(side) is int for side in sides):
+    if is_fixed(sides):
         return follow(Resize(None, _simplest(*sides), *how), x, pooled=False)
     need(all(type(side) is int or not isinstance(side.number, tuple | None) for side in sides))
     return follow(Resize(None, 1, *how), x, pooled=False, size=sides)

@@ -7,7 +7,8 @@ letter for each dimension: "nchw", "nhwc", "ncw" for a sequence, or "nc". A miss
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -218,6 +219,11 @@ def is_one(size: Any) -> bool:
     return type(size) is int and size == 1
 
 
+def is_fixed(sizes: Sequence[Any]) -> bool:
+    """Whether they are known, and the same on every call."""
+    return bool(sizes) and all(type(size) is int for size in sizes)
+
+
 def always_equal(first: Any, second: Any) -> bool:
     """Comparing symbolic sizes makes Dynamo guard the answer."""
     return hint_of(first) == hint_of(second) and bool(first == second)
@@ -232,24 +238,29 @@ def present(**tensors: Step | None) -> dict[str, Step]:
     return {role: tensor for role, tensor in tensors.items() if tensor is not None}
 
 
-def seen_as(x: Step, axes: str, channels: int | None = None) -> Step:
+def seen_as(x: Step, axes: str, channels: int | None = None, plane: tuple[Any, ...] = ()) -> Step:
     """The tensor with these axes, and with its one channel repeated if ``channels`` are given.
 
-    A chain can do so only to its inputs.
+    ``plane`` is what a "p" stands for. A chain can do so only to its inputs.
     """
     if x.axes == axes and not channels:
         return x
+    plane = plane if "p" in axes and is_fixed(plane) else ()
     if x.sizes is None:
         need(not x.axes, _NO_MAP)
         x.axes = axes  # Each call checks the rank.
         return x
-    need(len(x.sizes) == len(axes) and x.has_floats and ("p" not in axes or channels), _NO_MAP)
-    if (axes, channels) not in x.recast:
+    need(len(x.sizes) == len(axes) and x.has_floats, _NO_MAP)
+    if "p" in axes and not channels:
+        need(plane and always_equal(x.sizes[axes.index("p")], math.prod(plane)), _NO_MAP)
+    if (key := (axes, channels, plane)) not in x.recast:
         step = Step(x.node, x.name, [x], recasts=x, shares=x.origin, sizes=x.sizes, dtype=x.dtype)
         step.take_axes(axes.replace("p", "w"))
         step.channels = channels or step.channels
-        x.recast[axes, channels] = step
-    return x.recast[axes, channels]
+        if plane:
+            step.axes, step.plane = axes, plane
+        x.recast[key] = step
+    return x.recast[key]
 
 
 def follow(action: Action | list[Link], *sources: Step, **changes: Any) -> Found:
@@ -266,4 +277,4 @@ def alike(*steps: Step) -> list[Step]:
     need(all(isinstance(step, Step) for step in steps))
     leader = max(steps, key=lambda step: (step.is_map, bool(step.base.links), step.position))
     need(leader.is_map, _NO_MAP)
-    return [seen_as(step, leader.axes) for step in steps]
+    return [seen_as(step, leader.axes, plane=leader.plane) for step in steps]
