@@ -15,7 +15,7 @@ ACTIVATIONS = {
     **{"gelu": nn.GELU, "leaky_relu": nn.LeakyReLU, "elu": nn.ELU},
 }
 NORMS = {"batch": nn.BatchNorm2d, "frozen": FrozenBatchNorm2d, "none": nn.Identity}
-ENDINGS = {
+ENDINGS: dict[str, Any] = {
     "none": nn.Identity,
     "max": lambda: nn.MaxPool2d((2, 3), ceil_mode=True),
     "avg": lambda: nn.AvgPool2d(3, 2, 1, count_include_pad=False),
@@ -26,7 +26,7 @@ ENDINGS = {
 
 def _depthwise(channels: int, kernel: Any, stride: Any, dilation: int, padding: str) -> nn.Module:
     rows, columns = ((side - 1) * dilation for side in kernel)
-    sides = {"even": (rows // 2, columns // 2), "none": 0, "layer": 0}[padding]
+    sides = (rows // 2, columns // 2) if padding == "even" else (0, 0)
     conv = nn.Conv2d(channels, channels, kernel, stride, sides, dilation, channels, bias=False)
     pad = nn.ZeroPad2d((columns // 2, columns - columns // 2, 0, rows))
     return nn.Sequential(pad, conv) if padding == "layer" else conv

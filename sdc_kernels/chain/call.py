@@ -32,6 +32,7 @@ class Call:
     """The layout of the outputs."""
     needs_grad: tuple[bool, ...]
     """For the inputs, then the tensors. All false where no backward can follow."""
+    autocast: torch.dtype | None
     frozen: bool = False
     """Whether every use of this call passes the same, unchanging tensors."""
     plans: dict[Hashable, Any] = field(default_factory=dict, repr=False)
@@ -109,6 +110,7 @@ def checked_call(
         frozenset(tensor.dtype for tensor in tensors),
         is_channels_last(inputs[0]),
         tuple(grad and operand.requires_grad for operand in operands),
+        autocast,
     )
 
 

@@ -138,10 +138,9 @@ def backward(
 ) -> list[Tensor | None]:
     """Runs the definition again, for gradients that are differentiable, batched or sparse."""
     chain = call.chain
-    links = enumerate(chain.links, chain.inputs)
-    dtype = next((call.dtypes[v] for v, link in links if isinstance(link.op, Conv)), torch.float32)
+    casts = torch.autocast(call.device.type, call.autocast, enabled=call.autocast is not None)
     # Aliases keep a tensor that fills two slots from getting its whole gradient twice.
-    with torch.enable_grad(), torch.autocast(call.device.type, dtype, enabled=dtype.itemsize == 2):
+    with torch.enable_grad(), casts:
         needs = zip(operands, call.needs_grad, strict=True)
         operands = [t.view_as(t).requires_grad_() if needed else t for t, needed in needs]
         outputs, _ = run(chain, operands)

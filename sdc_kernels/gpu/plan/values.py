@@ -287,9 +287,8 @@ class ValuePlanner:
         return self.maps(value)._replace(data=None)
 
     def dot_math(self, value: int, op: Conv) -> str:
-        link, dtype = self.link(value), self.call.dtypes[value]
-        if isinstance(link.norm, Affine) and dtype == torch.float32:
-            dtype = self.call.dtypes[link.sources[0]]  # A scale may promote a half product.
+        # Not the value's own, which a scale may have promoted.
+        dtype = self.call.autocast or self.call.dtypes[self.link(value).sources[0]]
         if dtype == torch.float16:
             return "fp16"
         if dtype == torch.bfloat16:
