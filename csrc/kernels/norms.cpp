@@ -150,6 +150,8 @@ void finish_affine_gradients(const CallState& call, int index, Range channels) {
   const Node& node = graph.nodes[index];
   const NormStatistics statistics = statistics_of(call, index);
   const std::vector<float*>& grads = call.arguments.tensor_grads;
+  const bool is_one_weight = node.takes_statistics() && graph.trains(node.weight) &&
+                             call.plan.nodes[index].weight.row_size == 1;
   for (int c = channels.begin; c < channels.end; ++c) {
     const ChannelSums total = total_sums(call, index, c);
     if (graph.trains(node.shift))
@@ -160,6 +162,12 @@ void finish_affine_gradients(const CallState& call, int index, Range channels) {
     const float reach = node.takes_statistics() ? 0 : call.own_affines[index].scale[c];
     if (graph.trains(node.bias))
       grads[node.bias][c] = float(total.plain * reach);
+    // They take out a filter of one weight too, but for eps. Summing would give only rounding.
+    if (is_one_weight && call.tensor(node.weight)[c] != 0) {
+      const double inverse = statistics.inverse_deviation(c);
+      grads[node.weight][c] = float(total.weighted * call.own_affines[index].scale[c] * node.eps *
+                                    inverse * inverse / call.tensor(node.weight)[c]);
+    }
   }
 }
 

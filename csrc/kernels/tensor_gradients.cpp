@@ -47,6 +47,7 @@ void finish_tensor_gradients(const Worker& worker, int thread, int threads) {
   const Plan& plan = worker.plan;
   if (!plan.reductions.empty())
     add_up_weight_gradients(worker.call, plan.reductions[0], thread, threads);
+  // Where these write a weight's gradient, it is the part that this thread has just added up.
   for (int index = 0; index < plan.graph.size(); ++index) {
     const Node& node = plan.graph.nodes[index];
     if (node.needs_grad && plan.nodes[index].gradient.needs_sums)

@@ -1,18 +1,24 @@
 #include "plan/resampling.h"
 
+#include <map>
+
 namespace sdc {
 namespace {
 
 // Blends of different tiles share a term wherever they join the same two indices of their tiles.
-AxisTerms axis_terms(Tiles tiles, bool is_down, const Blends& blends, bool backward,
-                     const Grid& from, const Grid& to) {
+AxisTerms axis_terms(Tiles tiles, bool is_down, Blends blends, bool backward, const Grid& from,
+                     const Grid& to) {
   const int source_size = is_down ? from.tile_height : from.tile_width;
   const int result_size = is_down ? to.tile_height : to.tile_width;
-  const bool keeps_size = is_down ? from.height == to.height : from.width == to.width;
   AxisTerms axis;
   axis.by_result.resize(result_size);
   axis.crosses_tiles = (is_down ? tiles.down : tiles.across) > 1;
-  axis.is_identity = source_size == result_size && keeps_size;
+  axis.is_identity = blends.empty() && source_size == result_size;
+  if (blends.empty()) {
+    for (int index = 0; index < (is_down ? to.height : to.width); ++index)
+      blends.push_back({.result = index, .source = index, .weight = 1});
+  }
+  std::map<std::pair<int, int>, std::vector<size_t>> places;  // Of terms, by result and source.
   for (Blend blend : blends) {
     if (backward)
       std::swap(blend.source, blend.result);
@@ -25,15 +31,16 @@ AxisTerms axis_terms(Tiles tiles, bool is_down, const Blends& blends, bool backw
       lanes |= ((is_down ? tiles.y(lane) : tiles.x(lane)) == tile) << lane;
     lanes &= shift.lanes;
     std::vector<AxisTerms::Term>& terms = axis.by_result[blend.result % result_size];
-    auto term = std::ranges::find_if(terms, [&](const AxisTerms::Term& other) {
-      return other.source == source && !(other.shift.lanes & lanes);
-    });
-    if (term == terms.end())
-      term = terms.insert(term, AxisTerms::Term{.weights = Vec{}, .shift = {}, .source = source});
+    std::vector<size_t>& alike = places[{blend.result % result_size, source}];
+    const auto is_free = [&](size_t place) { return !(terms[place].shift.lanes & lanes); };
+    if (std::ranges::none_of(alike, is_free)) {
+      alike.push_back(terms.size());
+      terms.push_back(AxisTerms::Term{.weights = Vec{}, .shift = {}, .source = source});
+    }
+    AxisTerms::Term* const term = &terms[*std::ranges::find_if(alike, is_free)];
     term->weights = keep(lanes, splat(blend.weight), term->weights);
     term->shift.from = Ints(keep(lanes, Vec(shift.from), Vec(term->shift.from)));
     term->shift.lanes |= lanes;
-    axis.is_identity &= blend.source == blend.result && blend.weight == 1;
   }
   return axis;
 }

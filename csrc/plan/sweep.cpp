@@ -1,7 +1,7 @@
 #include "plan/sweep.h"
 
-#include <climits>
 #include <cstdlib>
+#include <set>
 
 namespace sdc {
 namespace {
@@ -20,7 +20,7 @@ class StencilAxis {
   // Sources outside `data` are padding. On thin maps, most taps of a large kernel meet only that.
   StencilAxis(const Stencil& stencil, const Slide& slide, Range destinations, Range data)
       : slide_(slide), transposed_(stencil.transposed), taps_(phases()) {
-    Range offsets{INT_MAX, INT_MIN};
+    std::set<int> offsets;
     for (int weight = 0; weight < slide.kernel; ++weight) {
       const int reach = weight * slide.dilation;
       const int offset = transposed_ ? -(reach / slide.stride) : reach;
@@ -32,24 +32,31 @@ class StencilAxis {
       if (!is_used)
         continue;
       taps_[reach % phases()].push_back({.weight = weight, .offset = offset});
-      offsets = {std::min(offsets.begin, offset), std::max(offsets.end, offset + 1)};
+      offsets.insert(offset);
     }
     for (std::vector<Tap>& taps : taps_)
       std::ranges::sort(taps, {}, &Tap::offset);
-    if (offsets.begin > offsets.end)
-      offsets = {0, 1};
-    sources_ = {anchor(destinations.begin) + offsets.begin,
-                anchor(destinations.end - 1) + offsets.end};
-    first_offset_ = offsets.begin;
+    if (offsets.empty())
+      offsets.insert(0);
+    // What lies between the taps of a wide dilation is left out.
+    const Range anchors{anchor(destinations.begin), anchor(destinations.end - 1) + 1};
+    for (int offset : offsets) {
+      const Range read = anchors + offset;
+      for (int source = sources_.empty() ? read.begin : std::max(read.begin, sources_.back() + 1);
+           source < read.end; ++source)
+        sources_.push_back(source);
+      steps_[offset] = int(sources_.size()) - read.size();
+    }
+    first_anchor_ = anchors.begin;
   }
 
   int phases() const { return transposed_ ? slide_.stride : 1; }
   int phase(int d) const { return (d + slide_.before) % phases(); }
-  Range sources() const { return sources_; }
+  const std::vector<int>& sources() const { return sources_; }
   const std::vector<Tap>& taps(int phase) const { return taps_[phase]; }
   // A tap of index d reads this many after the first of the sources: start(d) + step(tap).
-  int start(int d) const { return anchor(d) + first_offset_ - sources_.begin; }
-  int step(const Tap& tap) const { return tap.offset - first_offset_; }
+  int start(int d) const { return anchor(d) - first_anchor_; }
+  int step(const Tap& tap) const { return steps_.at(tap.offset); }
 
  private:
   int anchor(int d) const {
@@ -59,8 +66,9 @@ class StencilAxis {
   Slide slide_;
   bool transposed_;
   std::vector<std::vector<Tap>> taps_;  // By phase.
-  Range sources_;
-  int first_offset_;
+  std::vector<int> sources_;
+  std::map<int, int> steps_;  // By offset.
+  int first_anchor_;
 };
 
 // The indices along a tile's axis at which some lane finds a pixel, its own or a neighbour's.
@@ -216,11 +224,12 @@ Packing Sweep::make_packing(Range rows) {
                          within_reach(stencil.from.tile_height, tiles_.down));
   const StencilAxis across(stencil, stencil.across, {0, width},
                            within_reach(stencil.from.tile_width, tiles_.across));
-  const Range ys = down.sources();
-  const Range xs = across.sources();
+  const std::vector<int>& ys = down.sources();
+  const std::vector<int>& xs = across.sources();
   Packing packing;
-  packing.pitch = xs.size();
-  packing.rows = ys;
+  packing.pitch = int(xs.size());
+  if (const Range all{ys.front(), ys.back() + 1}; all.size() == std::ssize(ys))
+    packing.rows = all;
   packing.phases = list_phases(down, across, stencil.across.kernel, packing.pitch);
   int pixel = 0;
   for (int block = 0; block * height < rows.end; ++block) {
@@ -232,8 +241,8 @@ Packing Sweep::make_packing(Range rows) {
         phase.pixels.push_back(pixel++);
       }
     }
-    for (int y = ys.begin; y < ys.end; ++y) {
-      for (int x = xs.begin; x < xs.end; ++x)
+    for (int y : ys) {
+      for (int x : xs)
         add_cell(packing, block, y, x);
     }
   }

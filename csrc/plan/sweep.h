@@ -62,7 +62,7 @@ struct Packing {
   };
   int cells = 0;
   int pitch = 0;  // Cells in a row.
-  Range rows;     // Of the source, in each block.
+  Range rows;     // Of the source, in each block, unless there are gaps between them.
   std::vector<Copy> copies;
   std::vector<Halo> far_halos;
   std::vector<Halo> near_halos;  // A copy holds their vectors, so their positions are cells.

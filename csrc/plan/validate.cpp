@@ -68,6 +68,7 @@ void validate_conv(const Node& node, int sources) {
 }
 
 void validate_blends(const Blends& blends, int sources, int results) {
+  require(!blends.empty() || sources == results, "a size changes with no blends");
   for (const Blend& blend : blends) {
     require(
         blend.source >= 0 && blend.source < sources && blend.result >= 0 && blend.result < results,
@@ -90,8 +91,10 @@ void validate_grids(const Graph& graph, const Node& node, int sources) {
   require_grid(graph, node.sources, {0, maps}, same_grid ? node.grid : source);
   require_grid(graph, node.sources, {maps, sources}, kOnePixel);
   require(node.op != OpKind::kMean || node.grid == kOnePixel, "a mean is not 1x1");
-  validate_blends(node.row_blends, source.height, node.grid.height);
-  validate_blends(node.column_blends, source.width, node.grid.width);
+  if (node.op == OpKind::kResample) {
+    validate_blends(node.row_blends, source.height, node.grid.height);
+    validate_blends(node.column_blends, source.width, node.grid.width);
+  }
   if (node.op != OpKind::kDense && !node.is_depthwise())
     return;
   const int64_t rows = packed_length(node.down, source.tile_height, node.grid.tile_height);

@@ -91,6 +91,9 @@ def _resized(op: Resize, source: Shape) -> Shape:
     else:
         scales = zip(source[2:], both(op.scale or 0.0), strict=True)
         height, width = (n * int(k) if k == int(k) else math.floor(n * k) for n, k in scales)
+        for n, k, size in zip(source[2:], both(op.scale or 0.0), (height, width), strict=True):
+            if op.mode == "nearest" and k != int(k) and size in (n, 2 * n):
+                raise ValueError(f"PyTorch's own kernels differ on scaling {n} pixels by {k}")
     return source._replace(height=height, width=width)
 
 

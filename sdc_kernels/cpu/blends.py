@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import torch
-import torch.nn.functional as F
+import numpy as np
 
 from ..chain.ops import Pool, Resize
 from ..chain.shapes import Shape, Slide, both, slides_of
@@ -11,10 +10,8 @@ from .graph import Blend
 
 Blends = tuple[list[Blend], list[Blend]]
 """Of rows, then of columns."""
-
-
-def unchanged(size: int) -> list[Blend]:
-    return [Blend(index, index, 1.0) for index in range(size)]
+LONGEST_RESIZED = 1 << 16
+"""Past this, planning a new size would take longer than many steps."""
 
 
 def _windows(op: Pool, slide: Slide, source: int, size: int) -> list[tuple[range, int]]:
@@ -47,22 +44,26 @@ def averaging(op: Pool, source: Shape, size: tuple[int, int]) -> Blends:
     return rows, columns
 
 
-def _interpolating(op: Resize, axis: int, length: int) -> list[Blend]:
-    """Interpolating a ramp shows where PyTorch takes each result from."""
-    # Its choice of a nearest pixel depends on the dtype's rounding.
-    dtype = torch.float32 if op.mode == "nearest" else torch.float64
-    ramp = torch.arange(length, dtype=dtype, device="cpu").view(1, 1, -1)
-    size = None if op.size is None else both(op.size)[axis]
-    scale = None if op.scale is None else both(op.scale)[axis]
-    mode = op.mode.removeprefix("bi")
-    places = F.interpolate(ramp, size, scale, mode, op.align_corners or None).flatten().tolist()
-    return [
-        Blend(result, min(int(place) + step, length - 1), weight)
-        for result, place in enumerate(places)
-        for step, weight in enumerate((1 - place % 1, place % 1))
-        if weight > 1e-9
-    ]
+def _places(op: Resize, axis: int, length: int, size: int) -> list[float]:
+    """Where in the source PyTorch takes each result from."""
+    step = length / size if op.scale is None or size == length else 1 / both(op.scale)[axis]
+    if op.mode == "nearest":  # Its choice depends on rounding to float32.
+        return np.floor(np.arange(size, dtype=np.float32) * np.float32(step)).tolist()
+    if op.align_corners:
+        return np.linspace(0, length - 1, size).tolist()
+    return np.maximum((np.arange(size) + 0.5) * step - 0.5, 0).tolist()
 
 
-def interpolating(op: Resize, source: Shape) -> Blends:
-    return _interpolating(op, 0, source.height), _interpolating(op, 1, source.width)
+def interpolating(op: Resize, source: Shape, size: tuple[int, int]) -> Blends:
+    if max(size) > LONGEST_RESIZED:
+        raise OverflowError(f"a resized side is over the limit of {LONGEST_RESIZED}")
+    rows, columns = (
+        [
+            Blend(result, min(int(place) + step, length - 1), weight)
+            for result, place in enumerate(_places(op, axis, length, size[axis]))
+            for step, weight in enumerate((1 - place % 1, place % 1))
+            if weight > 1e-9
+        ]
+        for axis, length in enumerate(source[2:])
+    )
+    return rows, columns

@@ -97,6 +97,7 @@ class Node:
     across: Slide = OWN_PIXEL
     row_blends: list[Blend] = field(default_factory=list)
     column_blends: list[Blend] = field(default_factory=list)
+    """With none, resampling only changes the tiles."""
     op_eps: float = 0.0
     groups: int = 1
     norm: NormKind = NormKind.NONE

@@ -86,7 +86,7 @@ def _describe_op(node: Node, op: Op, sources: list[Shape]) -> None:
             node.down, node.across = slides_of(op, source)
         case Resize():
             node.op = OpKind.RESAMPLE
-            node.row_blends, node.column_blends = interpolating(op, source)
+            node.row_blends, node.column_blends = interpolating(op, source, size)
         case Standardise(eps):
             if not eps > 1e-30:
                 raise NotImplementedError("a LayerNorm's eps is not positive")

@@ -8,7 +8,7 @@ import itertools
 from math import ceil
 from typing import NamedTuple
 
-from . import blends, costs
+from . import costs
 from .graph import ChannelRun, Graph, Grid, Node, NormKind, OpKind, Stage, Tiles
 
 # Rough costs in cycles, per vector unless they say otherwise.
@@ -216,7 +216,6 @@ def apply_tiles(graph: Graph) -> None:
                 stages.append(Stage(len(nodes), len(nodes) + 1, [0, source.channels]))
                 whole = [ChannelRun(value, 0, source.channels)]
                 nodes.append(node := Node(OpKind.RESAMPLE, source.channels, wanted, whole))
-                node.row_blends, node.column_blends = map(blends.unchanged, wanted[:2])
                 node.needs_grad = source.needs_grad
             value = retiled[value, wanted]
         return run._replace(value=value)

@@ -33,7 +33,7 @@ def test_a_channel_read_twice_is_left_to_pytorch():
         (chains.single(chains.depthwise(64, 5)), torch.channels_last, False, True),
         (chains.single(chains.depthwise(64, 5)), torch.channels_last, True, False),
         (chains.single(chains.depthwise(64, 5)), torch.contiguous_format, False, False),
-        (chains.single(chains.depthwise(64, 5), chains.FIXED), torch.channels_last, False, True),
+        (chains.single(chains.depthwise(64, 5), chains.FIXED), torch.channels_last, False, False),
         (
             chains.single(chains.depthwise(64, 5), chains.FIXED, chains.SILU),
             torch.channels_last,

@@ -1,6 +1,7 @@
 """Each way to write an op that chains take: its numbers, draws, dtypes and strides."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -343,3 +344,32 @@ def test_a_chain_is_cut_where_its_back_end_lacks_an_op(monkeypatch):
     with sk.use_backend("cpu"):
         report = sk.explain(model, image())
     assert "in 2 chains" in report and "elu in 0.2: no ELU here" in report
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+@pytest.mark.parametrize("scale", [1.1, 2.1, 0.7])
+def test_fractional_scales(mode, scale):
+    model = nn.Sequential(depthwise(3, padding=1), nn.Upsample(scale_factor=scale, mode=mode))
+    model.append(depthwise(1))
+    with warnings.catch_warnings(action="ignore"):
+        assert_step_matches(sk.fuse(model), torch.randn(2, 4, 9, 8))
+
+
+def test_resizing_compiles():
+    model, x = sk.fuse(nn.Sequential(depthwise(3), nn.Upsample(scale_factor=2))), image()
+    assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
+
+
+def test_a_broadcast_operand_leaves_the_masks_as_they_are():
+    def forward(self, x):
+        return self.b(F.dropout(x.mean((2, 3), keepdim=True).expand_as(x) + self.a(x), 0.3))
+
+    assert_like_eager(written(forward), channels_last(image()))
+
+
+def test_a_frozen_sequence_can_be_changed_in_place():
+    x, shift = torch.randn(3, 4, 9), torch.zeros(4, 1, requires_grad=True)
+    y = sk.freeze(nn.Sequential(sequence(3), nn.ReLU()), x)(x)
+    y += shift
+    y.sum().backward()
+    assert shift.grad.tolist() == [[21]] * 4

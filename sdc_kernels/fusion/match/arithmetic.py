@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...chain.building import link_for
 from ...chain.ops import Activation, Affine, Conv, Gather, Link, Product, Sum
+from ...torch_private import hint_of
 from .steps import Adapter, Found, Step, alike, follow, is_one, need, seen_as, setting
 from .views import is_whole
 
@@ -68,7 +69,8 @@ def _is_per_channel(tensor: Any, x: Any) -> bool:
     fits = tensor.has_floats and len(sizes) <= len(x.axes) and tensor.device == x.device
     triples = zip(x.axes[::-1], sizes[::-1], (x.hints or ())[::-1], strict=False)
     matches = (is_one(n) or (axis == "c" and type(n) is int and n == c) for axis, n, c in triples)
-    return tensor.aside and fits and all(matches)
+    could_overflow = not sizes and x.dtype == torch.float16 != tensor.dtype
+    return tensor.aside and fits and all(matches) and not could_overflow
 
 
 def _vector(channels: int, dtype: Any, change: Adapter | None, tensor: Tensor) -> Tensor:
@@ -99,6 +101,17 @@ def _same_size(first: Step, second: Step, axes: str = "nchwp") -> bool:
     )
 
 
+def _operands(first: Step, second: Step) -> list[Step]:
+    """A result is laid out as its first whole map is. A broadcast one could change part of that."""
+    operands = alike(first, second)
+    axes = operands[0].axes
+    spans = zip(axes, first.hints or (), map(hint_of, first.strides), strict=False)
+    strides = {axis: stride for axis, size, stride in spans if size > 1}
+    is_in_order = "c" in strides or sorted(strides.values(), reverse=True) == [*strides.values()]
+    need(all(strides.values()) and is_in_order, "its first operand is broadcast; swap the two")
+    return operands
+
+
 def _sum(first: Any, second: Any, sign: float) -> Found:
     """``first + sign * second``."""
     if _is_number(second):
@@ -110,7 +123,7 @@ def _sum(first: Any, second: Any, sign: float) -> Found:
         return _affine(first, Affine(shift=True), change, shift=second)
     if _is_per_channel(first, second):
         return _affine(second, Affine(shift=True, factor=float(sign)), shift=first)
-    first, second = alike(first, second)
+    first, second = _operands(first, second)
     need(_same_size(first, second), _UNLIKE)
     scaled = [link_for(Affine(factor=float(sign)), (1,)), Link(Sum(), (0, -1))]
     return follow(Sum() if sign == 1 else scaled, first, second)
@@ -159,7 +172,7 @@ def _product(first: Any, second: Any) -> Found:
             return _affine(x, Affine(scale=True), scale=other)
         if _is_per_sample(other, x):
             return follow(Product(), x, seen_as(other, x.axes, int(x.sizes[x.axes.index("c")])))
-    first, second = alike(first.gate or first, second.gate or second)
+    first, second = _operands(first.gate or first, second.gate or second)
     for x, gate in (first, second), (second, first):
         if gate.sizes and gate.channels == 1 != x.channels and not gate.pooled:
             return _gated_by_pixel(x, gate)
@@ -180,6 +193,7 @@ def mul(input: Any, other: Any, *, inplace: bool = False) -> Found:
 
 def div(input: Step, other: Any, *, inplace: bool = False) -> Found:
     if _is_per_channel(other, input):
+        need(torch.float16 not in (other.dtype, input.dtype), "a reciprocal could overflow")
         found = _affine(input, Affine(scale=True), torch.reciprocal, scale=other)
         return _in_place(found, input, inplace)
     need(_is_number(other) and other, "chains divide only by a number, or one for each channel")

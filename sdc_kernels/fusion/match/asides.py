@@ -43,8 +43,7 @@ def mark_aside(step: Step, is_owned: bool) -> None:
         is_vector = step.dtype is not None and sum(not is_one(n) for n in step.sizes or ()) < 2
         step.aside = is_owned or is_vector or step.is_parameter
         return
-    package = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
-    if name.removesuffix("_") not in _CALLS or package not in ("torch", "_operator"):
+    if name.removesuffix("_") not in _CALLS or step.package not in ("torch", "_operator"):
         return
     if step.sizes is None or not all(read.aside or read.number is not None for read in step.reads):
         return

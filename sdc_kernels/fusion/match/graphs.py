@@ -20,8 +20,7 @@ _LIBRARIES = ("torch", "_operator", "math", "builtins", "sdc_kernels", "sdc_mode
 def _shows_its_reads(step: Step) -> bool:
     """Whether other code gets the tensors, and may ask for their gradients as Grad-CAM does."""
     node = step.node
-    package = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
-    is_foreign = node.op == "call_function" and package not in _LIBRARIES
+    is_foreign = node.op == "call_function" and step.package not in _LIBRARIES
     return node.op == "output" or is_foreign or step.name in _WATCHERS
 
 

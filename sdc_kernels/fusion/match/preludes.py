@@ -116,7 +116,7 @@ def _written_layer_norm(step: Step, _: Step) -> Found:
     need(all(nodes.issuperset(part.node.users) for part in parts) and not step.kwargs)
     preludes = tuple(sorted(parts, key=lambda part: part.position))
     need(step.position - preludes[0].position == len(preludes))
-    return follow(Standardise(eps), x, preludes=preludes)
+    return follow(Standardise(eps), x, preludes=preludes, tensors={})
 
 
 def rule_for(step: Step, before: Step) -> Callable[[Step, Step], Found] | None:

@@ -129,7 +129,9 @@ class Segment:
         for index, order, dtype in self._remade(call, kernels is None, inputs, outputs):
             outputs[index] = in_order(outputs[index], order, dtype)
         for index, adapter in self._output_adapters:
-            outputs[index] = adapter(outputs[index])
+            y = adapter(outputs[index])
+            # A view made without gradients could not be changed in place with them.
+            outputs[index] = y if y.requires_grad else y.detach()
         return outputs
 
     def _describe(self, operands: list[Tensor], sizes: Sizes) -> Call:

@@ -122,6 +122,10 @@ class Step:
     """The earliest other step whose memory this one may share."""
 
     @property
+    def package(self) -> str:
+        return (getattr(self.node.target, "__module__", None) or "torch").partition(".")[0]
+
+    @property
     def is_map(self) -> bool:
         return self.axes.count("c") == 1
 
