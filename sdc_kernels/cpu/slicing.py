@@ -14,9 +14,9 @@ MICROTILE_ROWS = 6
 """Of the gemm behind the 1x1 convs. Slices are multiples of it."""
 CHEAP_MACS = 50
 """Up to this many per element, recomputing a value beats fetching it from memory."""
-SQUEEZED_MACS = 120
-"""The same ahead of a squeeze-excite, whose wide input must be saved as well. It trades about 3% of
-the time for a sixth of the memory."""
+BULKY_MACS = 120
+"""The same where wide values would be most of what is saved: ahead of a squeeze-excite, and inside
+an MLP. It trades about 3% of the time for a sixth of the memory."""
 LARGEST_SLICE_BYTES, LARGEST_SLICE_SHARE = 48 << 20, 1 / 8
 """Whichever is more. The share is of the values that outlast their stages."""
 UNCACHED_BYTES = 24 << 20
@@ -50,8 +50,13 @@ def choose_slices(graph: Graph, stage: Stage, lanes: int, window: float = 1) -> 
         return
     first, last, width = staged[0], staged[-1], stage.cuts[-1]
     sliced = staged[: len(staged) - stage.projects]
+    is_wide_mlp = (
+        len(sliced) == 1 and first.op == OpKind.DENSE and width >= 4 * first.source_channels
+    )
     for node in sliced:
-        node.keep = node.macs > (SQUEEZED_MACS if last.op == OpKind.MEAN else CHEAP_MACS)
+        node.keep = node.macs > (
+            BULKY_MACS if is_wide_mlp or last.op == OpKind.MEAN else CHEAP_MACS
+        )
     training = last.needs_grad
 
     def plane(node: Node) -> int:

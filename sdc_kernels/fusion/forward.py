@@ -145,7 +145,8 @@ class FusedForward(Rebuilt):
         return self._patience(), *modes, *map(type, (*args, *kwargs.values())), *kwargs
 
     def _patience(self) -> int:
-        return (self._misses // CALLS_PER_CREDIT).bit_length()
+        # Nothing changes a frozen model, and a retry would stall a served one for seconds.
+        return 0 if self.frozen else (self._misses // CALLS_PER_CREDIT).bit_length()
 
     def _pay(self, price: float) -> None:
         if self._spent + price > FREE_CREDIT + self._hits // CALLS_PER_CREDIT + self._patience():

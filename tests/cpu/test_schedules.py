@@ -26,7 +26,7 @@ from sdc_kernels.cpu.graph import OpKind
 def shuffle_schedules(rng, monkeypatch):
     monkeypatch.setattr(costs, "cheapest", lambda choices, cycles: rng.choice(choices))
     monkeypatch.setattr(slicing, "CHEAP_MACS", rng.choice([0, 50]))
-    monkeypatch.setattr(slicing, "SQUEEZED_MACS", slicing.CHEAP_MACS)
+    monkeypatch.setattr(slicing, "BULKY_MACS", slicing.CHEAP_MACS)
     monkeypatch.setattr(slicing, "UNCACHED_BYTES", rng.choice([0, 1 << 30]))
     monkeypatch.setattr(slicing, "MICROTILE_ROWS", rng.choice([1, 6]))
     monkeypatch.setattr(schedule, "WINOGRAD_CHANNELS", rng.choice([1, 1, 16]))
