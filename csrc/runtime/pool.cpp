@@ -10,9 +10,6 @@
 namespace sdc {
 namespace {
 
-// A model of many short chains takes buffers of many sizes, but few at once.
-constexpr size_t kLeastLimit = 64 << 20;
-
 // Null if the system refuses.
 char* map_pages(size_t size) {
   void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -85,7 +82,7 @@ BufferPool::Lease BufferPool::best_idle_fit(size_t size) {
 
 BufferPool::Lease BufferPool::add_idle(size_t size) {
   const size_t lent = usage_.lent + size;
-  shrink_idle(std::max(2 * std::max(usage_.peak, lent), kLeastLimit) - lent);
+  shrink_idle(2 * std::max(usage_.peak, lent) - lent);
   // The entry comes first, so that no pages leak if there is no memory for it.
   std::list<Mapping> fresh(1);
   char* data = map_pages(size);

@@ -11,7 +11,7 @@
 
 namespace sdc {
 
-// Holds at most twice the bytes that were ever lent at once, or 64 MiB if that is more.
+// Holds at most twice the bytes that were ever lent at once.
 class BufferPool {
  public:
   struct Mapping {
