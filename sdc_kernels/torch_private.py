@@ -161,7 +161,9 @@ DYNAMO_SETTINGS: dict[str, Any] = {
     "suppress_errors": False,
 }
 """What ``fuse`` captures under."""
-MODE_SWITCHES = "_set_grad_enabled", "_enter_autocast", "_enter_inference_mode"
+ENTER_AUTOCAST = "_enter_autocast"
+"""Its arguments are those of ``torch.autocast``, in order, and only its exit reads its result."""
+MODE_SWITCHES = "_set_grad_enabled", ENTER_AUTOCAST, "_enter_inference_mode"
 """The names of the calls by which a captured graph enters a ``with`` block."""
 LOG_USAGE = "_log_api_usage_once"
 """The name of a call in torchvision's forwards that touches no tensor."""

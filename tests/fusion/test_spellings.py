@@ -373,3 +373,16 @@ def test_a_frozen_sequence_can_be_changed_in_place():
     y += shift
     y.sum().backward()
     assert shift.grad.tolist() == [[21]] * 4
+
+
+def test_turning_off_autocast_matters_only_while_it_is_on():
+    def forward(self, x):
+        y = self.a(x)
+        with torch.autocast("cpu", enabled=False):
+            return self.b(y.to(x.dtype))
+
+    model = written(forward)
+    assert_like_eager(model, image())
+    assert len(chains_run_by(model)) == 1
+    with torch.autocast("cpu"):
+        assert model(image()).dtype == torch.float32

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from ... import torch_private
+from ...chain.call import autocast_dtype
 from ...runtime.operands import ORDINARY
 from .common import Obstacle, frames_of
 
@@ -38,6 +39,16 @@ def _special_lines(source: str) -> list[tuple[range, str]]:
                 continue
             found.append((range(part.body[0].lineno, (part.body[-1].end_lineno or 0) + 1), what))
     return found
+
+
+def drop_idle_switches(graph: fx.Graph) -> None:
+    """Attention often turns autocast off. That does nothing unless it is on, as Dynamo guards."""
+    name = torch_private.ENTER_AUTOCAST
+    entries = [node for node in graph.nodes if getattr(node.target, "__name__", "") == name]
+    if not any(node.args[2] or autocast_dtype(str(node.args[0])) for node in entries):
+        for entry in entries:
+            for node in *entry.users, entry:
+                graph.erase_node(node)
 
 
 def check_graph(graph: fx.Graph, inputs: Sequence[Any]) -> None:

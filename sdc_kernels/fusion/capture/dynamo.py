@@ -18,7 +18,7 @@ from torch import fx, nn
 
 from ... import torch_private
 from ..ownership import OWNER, owner_finder
-from .blind_spots import TANGLED, check_graph
+from .blind_spots import TANGLED, check_graph, drop_idle_switches
 from .common import MISSED, Captured, Finish, Obstacle
 from .guard import CodeGuard
 from .reader import LEAVES
@@ -48,6 +48,7 @@ def _entry(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 def sdc_capture(graph_module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """The back end. Dynamo keeps it and its result, so neither may hold the module."""
     (module, finish), graph = _attempt.get(), graph_module.graph  # type: ignore[misc]
+    drop_idle_switches(graph)
     check_graph(graph, inputs)
     mark_owners(graph, [module])
     run = finish(Captured(graph, graph_module, inputs, torch_private.Translation().is_pure))
