@@ -43,7 +43,7 @@ _rows: dict[tuple[str, str], dict[str, Any]] = {}
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--keep", action="store_true", help=f"merge the results into {RESULTS.name}")
     parser.addoption("--compiled", action="store_true", help="also race torch.compile (slow)")
-    parser.addoption("--seed", type=int, default=5, help="of the random chains")
+    parser.addoption("--seed", type=int, default=6, help="of the random chains")
 
 
 @functools.cache
