@@ -184,7 +184,8 @@ def avg_pool(
     need(divisor_override is None, "it sets divisor_override")
     if input.sizes and _sizes(padding, axes, "padding", 0) == 0:
         x = seen_as(input, axes)
-        if _covers(_sides(kernel_size, axes), x.plane, ceil_mode and stride in (None, kernel_size)):
+        sizes = kernel_size.number if isinstance(kernel_size, Step) else kernel_size
+        if _covers(_sides(sizes, axes), x.plane, ceil_mode and stride in (None, kernel_size)):
             return follow(Mean(), x, pooled=True)
     counted = count_include_pad or _sizes(padding, axes, "padding", 0) == 0
     return _pool("avg", axes, input, (kernel_size, stride, padding), ceil_mode, counted)
