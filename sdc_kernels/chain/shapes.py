@@ -97,6 +97,15 @@ def _resized(op: Resize, source: Shape) -> Shape:
     return source._replace(height=height, width=width)
 
 
+def resizing_step(op: Resize, axis: int, length: int, size: int) -> float:
+    """How far PyTorch moves along the source for each pixel of the result."""
+    if op.align_corners:
+        return (length - 1) / (size - 1) if size > 1 else 0.0
+    if op.scale and op.size is None and size != length:
+        return 1 / both(op.scale)[axis]
+    return length / size
+
+
 def check_groups(groups: int, in_channels: int, out_channels: int) -> None:
     if groups < 1 or in_channels % groups or out_channels % groups:
         raise ValueError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..chain.ops import Pool, Resize
-from ..chain.shapes import Shape, Slide, both, slides_of
+from ..chain.shapes import Shape, Slide, resizing_step, slides_of
 from .graph import Blend
 
 Blends = tuple[list[Blend], list[Blend]]
@@ -46,11 +46,11 @@ def averaging(op: Pool, source: Shape, size: tuple[int, int]) -> Blends:
 
 def _places(op: Resize, axis: int, length: int, size: int) -> list[float]:
     """Where in the source PyTorch takes each result from."""
-    step = length / size if op.scale is None or size == length else 1 / both(op.scale)[axis]
+    step = resizing_step(op, axis, length, size)
     if op.mode == "nearest":  # Its choice depends on rounding to float32.
         return np.floor(np.arange(size, dtype=np.float32) * np.float32(step)).tolist()
     if op.align_corners:
-        return np.linspace(0, length - 1, size).tolist()
+        return (np.arange(size) * step).tolist()
     return np.maximum((np.arange(size) + 0.5) * step - 0.5, 0).tolist()
 
 

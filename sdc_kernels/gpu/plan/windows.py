@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ...chain.ops import Conv, Op, Resize
-from ...chain.shapes import Shape, Slide, both, slides_of
+from ...chain.shapes import Shape, Slide, both, resizing_step, slides_of
 from ..records import Cut, Geometry, Pieces, Ruler, Window
 from .launches import Area
 
@@ -66,11 +66,8 @@ def pieces_of(window: Window, channels_last: bool = False) -> Pieces:
     return Pieces(Cut(count, length * by_rows, length * (not by_rows)), window, full, last)
 
 
-def _ruler(op: Resize, size: int, outputs: int, scale: float) -> Ruler:
-    if op.align_corners:
-        step = (size - 1) / (outputs - 1) if outputs > 1 else 0.0
-    else:
-        step = 1 / scale if scale and size != outputs else size / outputs
+def _ruler(op: Resize, axis: int, size: int, outputs: int) -> Ruler:
+    step = resizing_step(op, axis, size, outputs)
     is_centred = op.mode == "bilinear" and not op.align_corners
     return Ruler(step, (step - 1) / 2 if is_centred else 0.0, 1 / step if step else float(outputs))
 
@@ -79,8 +76,6 @@ def rulers(op: Op | None, shape: Geometry) -> tuple[Ruler, Ruler] | None:
     """Down, then across."""
     if not isinstance(op, Resize):
         return None
-    down, across = both(op.scale if op.scale and op.size is None else 0.0)
-    return (
-        _ruler(op, shape.height, shape.out_height, down),
-        _ruler(op, shape.width, shape.out_width, across),
+    return _ruler(op, 0, shape.height, shape.out_height), _ruler(
+        op, 1, shape.width, shape.out_width
     )
